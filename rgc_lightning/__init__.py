@@ -1,0 +1,31 @@
+"""Fine-tune image models from a head that is solved in closed form."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rgc_lightning.callback import RGCHeadInit
+    from rgc_lightning.gated_softmax.layer import GatedSoftmax
+    from rgc_lightning.gaussian import ClassStatistics
+    from rgc_lightning.heads import HeadReport, init_head
+
+__all__ = ["ClassStatistics", "GatedSoftmax", "HeadReport", "RGCHeadInit", "init_head"]
+
+# Loaded on first use, so that `init_head` does not pay for Lightning, nor `--help` for torch.
+_HOMES = {
+    "ClassStatistics": "gaussian",
+    "GatedSoftmax": "gated_softmax.layer",
+    "HeadReport": "heads",
+    "RGCHeadInit": "callback",
+    "init_head": "heads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,157 @@
+"""From a summary of the features to a finished head: ridge, solve, priors and scale."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import torch
+from torch import Tensor
+
+from rgc_lightning.gaussian.leave_one_out import leave_one_out_logits
+from rgc_lightning.gaussian.scale import fit_scale
+from rgc_lightning.gaussian.solve import LinearHead, absorb_bias, cholesky, match_reference, solve_factored
+from rgc_lightning.gaussian.summary import FeatureSummary, Rows
+
+Calibration = Literal["auto", "predictive", "pretrained", "none"]
+Priors = Literal["empirical", "uniform"]
+
+_RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100]  # times the mean variance
+_HELD_OUT_ROWS = 4096
+_HELD_OUT_LOGITS = 2**22
+# A head that is sharp enough to predict with leaves little gradient to fine-tune on; see docs/method.md.
+_TRAINING_SMOOTHING, _TRAINING_SOFTENING = 0.1, 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """How a head is fitted to features. `RGCHeadInit` documents the fields."""
+
+    ridge: float | Literal["auto"] = "auto"
+    calibration: Calibration = "auto"
+    priors: Priors = "empirical"
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(type(self)).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                raise ValueError(f"Expected `{name}` to be one of {get_args(hint)}, got {getattr(self, name)!r}.")
+        if self.ridge != "auto" and not (isinstance(self.ridge, int | float) and 0 <= self.ridge < math.inf):
+            raise ValueError(f'Expected `ridge` to be "auto" or a number of at least 0, got {self.ridge!r}.')
+
+    def sample_rows(self, num_features: int, num_classes: int) -> int:
+        """Return how many rows `fit_head` needs beside the statistics."""
+        return max(256, min(_HELD_OUT_ROWS, _HELD_OUT_LOGITS // num_classes))
+
+
+class Solution(NamedTuple):
+    head: LinearHead
+    ridge: float
+    scale: float
+    held_out_accuracy: float | None  # None when no class has a second row
+
+
+class _Problem:
+    """The classes that have rows, renumbered, and the sampled rows that can be left out of them."""
+
+    def __init__(self, summary: FeatureSummary, priors: Priors) -> None:
+        counts = summary.statistics.counts
+        self.present = counts > 0
+        self.counts = counts[self.present]
+        self.means = summary.statistics.means[self.present]
+        self.covariance = summary.statistics.covariance
+        self.shares = self.counts.double() / self.counts.sum()
+        self.centre = self.shares @ self.means
+        self.centred_means = self.means - self.centre
+        mass = summary.class_mass[self.present]
+        self.log_priors = (mass / mass.sum()).log() if priors == "empirical" else torch.zeros_like(mass)
+
+        features, labels = summary.sample
+        self.sample = Rows(features, (self.present.cumsum(0) - 1)[labels])
+        has_classmate = counts[labels] > 1
+        self.labels = self.sample.labels[has_classmate]
+        self.residuals = features[has_classmate] - self.means[self.labels]
+
+    def typical_variance(self) -> float:
+        """Return the unit of the ridge: the mean within-class variance, if the classes have any."""
+        within = float(self.covariance.diagonal().mean())
+        between = float(self.shares @ self.centred_means.square().mean(1))
+        noise = 1e-12 * float(self.centre.square().mean())
+        return next((variance for variance in (within, between) if variance > 1e-12 * between + noise), 1.0)
+
+    def held_out_logits(self, factor: Tensor) -> Tensor:
+        residuals, means = (
+            torch.linalg.solve_triangular(factor.T, rows, upper=True, left=False)
+            for rows in (self.residuals, self.centred_means)
+        )
+        return leave_one_out_logits(residuals, means, self.labels, self.counts)
+
+    def second_moment(self) -> Tensor:
+        return self.covariance + (self.shares[:, None] * self.means).T @ self.means
+
+
+def fit_head(
+    summary: FeatureSummary, options: FitOptions, reference: LinearHead | None = None, bias: bool = True
+) -> Solution:
+    """Fit a head to `summary`. `reference` serves `calibration="pretrained"`; without `bias` the bias is zero."""
+    problem = _Problem(summary, options.priors)
+    can_hold_out = len(problem.labels) > 0
+    if options.ridge != "auto":
+        ridge, logits = float(options.ridge), None
+    elif can_hold_out:
+        ridge, logits = _choose_ridge(problem)
+    else:
+        ridge, logits = problem.typical_variance(), None
+
+    factor = cholesky(problem.covariance, ridge)
+    head = solve_factored(problem.means, factor)
+    if logits is None:
+        logits = problem.held_out_logits(factor) if can_hold_out else head.logits(problem.sample.features)
+    labels = problem.labels if can_hold_out else problem.sample.labels
+
+    scale = 1.0
+    if options.calibration in ("auto", "predictive"):
+        scale = _choose_scale(logits, labels, problem.log_priors, options.calibration)
+        head = head.centred().scaled(scale)
+    correct = (scale * logits + problem.log_priors).argmax(1) == labels
+
+    head = _add_absent_classes(LinearHead(head.weight, head.bias + problem.log_priors), problem.present)
+    if not bias:
+        head = absorb_bias(head.centred(), problem.centre, problem.second_moment())
+    if options.calibration == "pretrained":
+        if reference is None:
+            raise ValueError('calibration="pretrained" needs a `reference` head.')
+        head, scale = match_reference(head, LinearHead(*(part.to(head.weight) for part in reference)))
+    return Solution(head, ridge, scale, float(correct.double().mean()) if can_hold_out else None)
+
+
+def _choose_ridge(problem: _Problem) -> tuple[float, Tensor]:
+    """Return the ridge with the lowest leave-one-out Brier score at its own best scale, and its logits.
+
+    Accuracy is too noisy to choose by, and cross-entropy gives up accuracy to soften a few confident mistakes.
+    """
+    variances, axes = torch.linalg.eigh(problem.covariance)
+    residuals, means = problem.residuals @ axes, problem.centred_means @ axes
+    unit = problem.typical_variance()
+
+    def attempt(ridge: float) -> tuple[float, float, Tensor]:
+        whitening = (variances.clamp(min=0) + ridge).rsqrt()
+        logits = leave_one_out_logits(residuals * whitening, means * whitening, problem.labels, problem.counts)
+        scale = fit_scale(logits, problem.labels, problem.log_priors, _TRAINING_SMOOTHING)
+        chances = (scale * logits + problem.log_priors).softmax(1)
+        return float(chances.square().sum() - 2 * chances.gather(1, problem.labels[:, None]).sum()), ridge, logits
+
+    return min((attempt(factor * unit) for factor in _RIDGES), key=lambda result: result[0])[1:]
+
+
+def _choose_scale(logits: Tensor, labels: Tensor, log_priors: Tensor, calibration: Calibration) -> float:
+    if calibration == "predictive":
+        # One pseudo-error among the rows, as in Platt scaling, bounds the scale when there is no real one.
+        return fit_scale(logits, labels, log_priors, 1 / (len(labels) + 2))
+    return _TRAINING_SOFTENING * fit_scale(logits, labels, log_priors, _TRAINING_SMOOTHING)
+
+
+def _add_absent_classes(head: LinearHead, present: Tensor) -> LinearHead:
+    """Put each class with no rows just under the average class: never predicted, yet near enough to be learned."""
+    weight = head.weight.mean(0).repeat(len(present), 1)
+    bias = (head.bias.mean() - math.log(2)).repeat(len(present))
+    weight[present], bias[present] = head
+    return LinearHead(weight, bias)

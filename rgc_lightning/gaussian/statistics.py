@@ -1,0 +1,155 @@
+"""Running class means and a pooled covariance."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+MAX_FEATURES = 16_384
+MAX_WEIGHTS = MAX_FEATURES**2  # 2 GiB in float64, for the covariance and for the means alike
+
+
+def float64_device(device: torch.device | str) -> torch.device:
+    """Return `device`, or the CPU if it has no float64."""
+    device = torch.device(device)
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+class ClassStatistics:
+    """Class counts, class means and the pooled within-class covariance of a stream of rows, in float64.
+
+    Moments are taken about one anchor row for each class, so neither a large offset nor far-apart classes cost
+    precision. The state follows the first features to their device unless `to` has chosen one.
+
+    An update never waits for an accelerator. Bad rows therefore raise at once on the CPU, and elsewhere when a result
+    is read.
+    """
+
+    def __init__(self, num_features: int, num_classes: int) -> None:
+        if num_features < 1 or num_classes < 1:
+            raise ValueError(f"Expected at least one feature and one class, got {num_features} and {num_classes}.")
+        if num_features > MAX_FEATURES or num_features * num_classes > MAX_WEIGHTS:
+            raise ValueError(
+                f"A head with {num_features:,} features and {num_classes:,} classes is too wide for memory: the limit "
+                f"is {MAX_FEATURES:,} features and {MAX_WEIGHTS:,} weights. Pool or project the features first."
+            )
+        self.num_features = num_features
+        self.num_classes = num_classes
+        self._placed = False
+        self._counts = torch.zeros(num_classes, dtype=torch.int64)
+        self._anchors = torch.zeros(num_classes, num_features, dtype=torch.float64)
+        self._sums = torch.zeros_like(self._anchors)
+        self._products = torch.zeros(num_features, num_features, dtype=torch.float64)
+        self._bad_rows = torch.zeros(2, dtype=torch.int64)  # with a label out of range, with non-finite features
+
+    @property
+    def device(self) -> torch.device:
+        return self._counts.device
+
+    def to(self, device: torch.device | str) -> Self:
+        """Move the state to `device` (the CPU in place of MPS)."""
+        for name in ("_counts", "_anchors", "_sums", "_products", "_bad_rows"):
+            setattr(self, name, getattr(self, name).to(float64_device(device)))
+        self._placed = True
+        return self
+
+    def update(self, features: Tensor, labels: Tensor, mask: Tensor | None = None) -> Self:
+        """Add `features` [N, D] with integer `labels` [N]. Rows where the boolean `mask` [N] is false are left out."""
+        self._check_shapes(features, labels)
+        if not self._placed:
+            self.to(features.device)
+        rows = features.detach().to(self.device).to(torch.float64, copy=True)
+        labels = labels.to(self.device, torch.int64)
+        mask = torch.ones_like(labels, dtype=torch.bool) if mask is None else mask.to(self.device)
+
+        faults = torch.stack([(labels < 0) | (labels >= self.num_classes), ~rows.sum(1).isfinite()])
+        bad_rows = (faults & mask).sum(1)
+        if self.device.type == "cpu":
+            self._refuse(bad_rows)
+        self._bad_rows += bad_rows
+
+        labels = labels.clamp(0, self.num_classes - 1)
+        self._anchor_new_classes(rows, labels, mask)
+        rows.sub_(self._anchors[labels]).masked_fill_(~mask[:, None], 0)
+        self._counts.index_add_(0, labels, mask.long())
+        self._sums.index_add_(0, labels, rows)
+        self._products.addmm_(rows.T, rows)
+        return self
+
+    def merge(self, other: "ClassStatistics") -> Self:
+        """Add every row that `other` has seen, leaving `other` as it is."""
+        if (other.num_features, other.num_classes) != (self.num_features, self.num_classes):
+            raise ValueError(
+                f"Expected statistics of {self.num_features} features and {self.num_classes} classes, "
+                f"got {other.num_features} and {other.num_classes}."
+            )
+        if not self._placed and other._placed:
+            self.to(other.device)
+        counts, means, scatter = (value.to(self.device) for value in (other.counts, other.means, other.scatter))
+        self._anchors = torch.where(self._counts[:, None] > 0, self._anchors, means)
+        sums = counts[:, None] * (means - self._anchors)
+        self._products += scatter + sums.T @ (means - self._anchors)
+        self._sums += sums
+        self._counts += counts
+        return self
+
+    def all_reduce(self, total: Callable[[Tensor], Tensor]) -> Self:
+        """Merge with the statistics of other processes, given a function that sums a tensor over all of them."""
+        counts, means, scatter = self.counts, self.means, self.scatter
+        self._counts = total(counts)
+        self._anchors = total(counts[:, None] * means) / self._counts.clamp(min=1)[:, None]
+        shift = means - self._anchors
+        self._products = total(scatter + (counts[:, None] * shift).T @ shift)
+        self._sums.zero_()
+        return self
+
+    def check(self) -> None:
+        """Raise if a bad row was added. This waits for the device."""
+        self._refuse(self._bad_rows)
+
+    @property
+    def counts(self) -> Tensor:
+        """Rows of each class, [K]."""
+        self.check()
+        return self._counts.clone()
+
+    @property
+    def means(self) -> Tensor:
+        """Class means, [K, D]; zero for a class with no rows."""
+        return self._anchors + self._sums / self.counts.clamp(min=1)[:, None]
+
+    @property
+    def scatter(self) -> Tensor:
+        """Sum of the outer products of each row's distance from its class mean, [D, D]."""
+        drift = self._sums / self.counts.clamp(min=1).double().sqrt()[:, None]
+        return torch.addmm(self._products, drift.T, drift, alpha=-1)
+
+    @property
+    def covariance(self) -> Tensor:
+        """Pooled within-class covariance, `scatter` / N, [D, D]."""
+        return self.scatter.div_(self._counts.sum().clamp(min=1))
+
+    def _anchor_new_classes(self, rows: Tensor, labels: Tensor, mask: Tensor) -> None:
+        positions = torch.arange(len(rows), device=self.device).where(mask, -1)
+        last_row = torch.full_like(self._counts, -1).scatter_reduce_(0, labels, positions, "amax")[labels]
+        is_new = (self._counts[labels] == 0) & (last_row >= 0)
+        self._anchors[labels] = torch.where(is_new[:, None], rows[last_row], self._anchors[labels])
+
+    def _check_shapes(self, features: Tensor, labels: Tensor) -> None:
+        if features.ndim != 2 or features.shape[1] != self.num_features:
+            raise ValueError(f"Expected `features` of shape [N, {self.num_features}], got {list(features.shape)}.")
+        if labels.shape != features.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                f"Expected one integer label for each of {len(features)} rows, got {labels.dtype} `labels` of shape "
+                f"{list(labels.shape)}. Multi-hot and regression targets have no class means."
+            )
+
+    def _refuse(self, bad_rows: Tensor) -> None:
+        out_of_range, non_finite = bad_rows.tolist()
+        if out_of_range:
+            raise ValueError(f"{out_of_range} labels are out of range: expected 0 to {self.num_classes - 1}.")
+        if non_finite:
+            raise ValueError(
+                f"{non_finite} rows have NaN or infinite features. Check the inputs, the weights and the precision."
+            )
