@@ -1,0 +1,32 @@
+"""Weight averages that were copied from the model before its head was solved."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+
+def values_for_averages(
+    trainer: Trainer, module: LightningModule, values: dict[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """Return `values` for the same tensors in each EMA or SWA copy, which would otherwise keep the random head."""
+    copied = {}
+    for average in _averages(trainer, module):
+        twins = _tensors(average)
+        for original in module.modules():
+            if type(original) is type(average) and (tensors := _tensors(original)).keys() >= twins.keys():
+                copied |= {twin: values[tensors[name]] for name, twin in twins.items() if tensors[name] in values}
+    return copied
+
+
+def _averages(trainer: Trainer, module: LightningModule) -> Iterator[nn.Module]:
+    holders: list[Any] = [*module.modules()]
+    holders += [value for owner in (module, *trainer.callbacks) for value in vars(owner).values()]  # type: ignore[attr-defined]
+    for holder in holders:
+        if any(cls.__name__.startswith(("AveragedModel", "ModelEma")) for cls in type(holder).__mro__):
+            yield holder.module if hasattr(holder, "module") else holder.ema
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -1,0 +1,272 @@
+"""The callback."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from typing_extensions import override
+
+from rgc_lightning.callback.averages import values_for_averages
+from rgc_lightning.callback.data import lightning_shards, overrides, training_loader, training_rows, will_train
+from rgc_lightning.callback.learning_rate import head_block, match_backbone_rate
+from rgc_lightning.callback.steps import runners_for
+from rgc_lightning.gaussian.fit import Calibration, Priors
+from rgc_lightning.heads import HeadInitError, HeadReport
+from rgc_lightning.heads.core import solve_heads
+from rgc_lightning.heads.layers import named_modules
+from rgc_lightning.heads.norms import training_norms
+from rgc_lightning.heads.options import NormStats, Options
+from rgc_lightning.heads.ranks import Ranks
+from rgc_lightning.heads.sampling import row_limit
+from rgc_lightning.heads.state import Change, isolated_randomness
+
+_SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
+_LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+
+
+class RGCHeadInit(Callback):
+    """Start fine-tuning from a head solved in closed form instead of a random one.
+
+    At fit start it streams the training data through the model once and writes a regularised Gaussian classifier into
+    the head. It changes the head, the running statistics of norm layers that are about to train and, when asked, the
+    head's learning rate; after an error, nothing. The outcome is printed, logged and kept in `report`.
+
+    Args:
+        head: Dotted name of the head, or a list of names. By default, the last layer before the loss.
+        ridge: The epsilon added to the covariance's diagonal, or "auto" to choose it by leave-one-out.
+        calibration: How sharp the logits are. "auto": soft enough to fine-tune from, or "predictive" if the backbone
+            will not train. "predictive": calibrated on held-out rows. "pretrained": like the pretrained head, as in the
+            paper. "none": the Gaussian model's own.
+        reference: The head that "pretrained" matches. By default it is reloaded through timm.
+        priors: "empirical" for the class frequencies that the loss sees, or "uniform" as in the paper.
+        norm_stats: "auto" runs each norm layer as it will train; "running" uses running statistics, as in the paper.
+        max_samples: The most rows to read; None for all. "auto" bounds the pass on large sets and short runs.
+        dataloader: Batches to solve from instead of the training loader's.
+        get_labels: Takes a batch to its labels, if they are neither `batch[1]` nor under a key like "label".
+        forward: Takes the module and a batch to logits, in place of `training_step`.
+        ignore_index: Rows with this label are left out, as are rows that the loss ignores.
+        disable_head_lr_multiplier: Give the head's parameter groups the backbone's learning rate and schedule.
+        overwrite: Replace a head that is trained already. A resume or a second `fit` never does.
+    """
+
+    def __init__(
+        self,
+        head: str | list[str] | None = None,
+        *,
+        ridge: float | Literal["auto"] = "auto",
+        calibration: Calibration = "auto",
+        reference: nn.Module | None = None,
+        priors: Priors = "empirical",
+        norm_stats: NormStats = "auto",
+        max_samples: int | Literal["auto"] | None = "auto",
+        dataloader: Iterable[Any] | None = None,
+        get_labels: Callable[[Any], Any] | None = None,
+        forward: Callable[[Any, Any], Any] | None = None,
+        ignore_index: int = -100,
+        disable_head_lr_multiplier: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        self.options = Options(
+            head=head,
+            ridge=ridge,
+            calibration=calibration,
+            reference=reference,
+            priors=priors,
+            norm_stats=norm_stats,
+            max_samples=max_samples,
+            get_labels=get_labels,
+            forward=forward,
+            ignore_index=ignore_index,
+            overwrite=overwrite,
+        )
+        self.dataloader = dataloader
+        self.disable_head_lr_multiplier = disable_head_lr_multiplier
+        self.report: HeadReport | None = None
+        self._left_behind: dict[str, Tensor] = {}  # the heads' weights when the last `fit` ended
+        self._reset()
+
+    def _reset(self) -> None:
+        self._heads: list[str] = []
+        self._resumed = False
+        self._postponed = False
+        # Until the first step: the change, and which norm layers were training when it was solved.
+        self._provisional: tuple[Change, list[Any]] | None = None
+        self._matched_groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return self._generate_state_key(head=self.options.head_names)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"heads": self._heads}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._heads = state_dict["heads"] or self._heads
+        self._resumed |= bool(self._heads)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Latched, because the learning-rate and batch-size finders load checkpoints of their own at fit start.
+        self._resumed |= checkpoint["global_step"] > 0
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if sharding := _SHARDING_STRATEGIES.intersection(cls.__name__ for cls in type(trainer.strategy).__mro__):
+            raise HeadInitError(
+                f"RGCHeadInit cannot write a head that {min(sharding)} shards. Remove the callback, and call "
+                "`init_head(model, dataloader)` before the model is wrapped."
+            )
+        self.report = None
+        self._reset()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumed:
+            self._publish(trainer, self._skipped("The run is resumed from a checkpoint."))
+        elif self._is_second_fit(pl_module):
+            self._heads = list(self._left_behind)
+            self._publish(trainer, self._skipped("An earlier `fit` has started this head already."))
+        else:
+            try:
+                self._solve(trainer, pl_module)
+            except HeadInitError:
+                raise
+            except Exception:
+                # The loader or the step may need what the module sets up later. If not, the error comes back then.
+                self._postponed = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
+                if not self._postponed:
+                    raise
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Again, because a checkpoint or a finder has replaced the optimisers' state since fit start.
+        self._disable_multiplier(trainer, pl_module)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._provisional is None and not self._postponed:
+            return
+        # The module's own hook runs after every callback's, and is the last place where BatchNorm can be frozen.
+        attributes, hook = vars(pl_module), pl_module.on_train_batch_start
+        displaced = {name: attributes[name] for name in ("on_train_batch_start",) if name in attributes}
+
+        def hook_then_settle(batch: Any, batch_idx: int) -> int | None:
+            del attributes["on_train_batch_start"]
+            attributes.update(displaced)
+            response = hook(batch, batch_idx)
+            self._settle(trainer, pl_module)
+            return response
+
+        attributes["on_train_batch_start"] = hook_then_settle
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if self._matched_groups and trainer.global_step >= 2:
+            if any(not math.isclose(head["lr"], backbone["lr"]) for head, backbone in self._matched_groups):
+                rank_zero_warn(
+                    "The head's learning rate differs from the backbone's again. Something that `configure_optimizers` "
+                    "does not return sets it, so disable_head_lr_multiplier cannot reach it."
+                )
+            self._matched_groups = []
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._postponed:
+            self._settle(trainer, pl_module)
+        self._remember_heads(pl_module)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if trainer.state.fn == "fit":
+            self._remember_heads(pl_module)
+
+    def _solve(self, trainer: Trainer, module: LightningModule) -> None:
+        ranks, options = Ranks(distributed=trainer.world_size > 1), self.options
+        own_loader = self.dataloader is not None
+        with isolated_randomness(module.device):
+            loader = self.dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
+            rows, epoch_limit = training_rows(trainer, loader)
+            if options.max_samples == "auto" and epoch_limit < (row_limit("auto", 0, rows) or math.inf):
+                options = replace(options, max_samples=int(epoch_limit))
+            if options.calibration == "auto" and not will_train(trainer):
+                options = replace(options, calibration="predictive")
+            report, change = solve_heads(
+                module,
+                loader,
+                runners_for(trainer, module, options, own_loader),
+                options,
+                ranks,
+                training_rows=rows,
+                same_on_all_ranks=lightning_shards(trainer),
+                progress=trainer.progress_bar_callback is not None,
+            )
+        change = Change(change.values | values_for_averages(trainer, module, change.values))
+        try:
+            change.apply()
+            self._heads = list(report.heads)
+            self._publish(trainer, report)
+        except BaseException:
+            change.revert()
+            self._heads = []
+            raise
+        self._provisional = change, training_norms(module)
+
+    def _settle(self, trainer: Trainer, module: LightningModule) -> None:
+        """Solve now if that had to wait, or again if norm layers have changed their mode since."""
+        provisional, postponed = self._provisional, self._postponed
+        self._postponed = False
+        stale = provisional and self.options.norm_stats == "auto" and provisional[1] != training_norms(module)
+        if any(Ranks(distributed=trainer.world_size > 1).gather(bool(postponed or stale))):
+            if provisional:
+                provisional[0].revert()
+            self._solve(trainer, module)
+        self._provisional = None
+
+    def _skipped(self, reason: str) -> HeadReport:
+        return HeadReport(status="skipped", heads=tuple(self._heads), notes=(reason,))
+
+    def _publish(self, trainer: Trainer, report: HeadReport) -> None:
+        self._disable_multiplier(trainer, trainer.lightning_module)
+        self.report = report
+        if trainer.is_global_zero:
+            tqdm.write(str(report))
+        if report.status != "skipped":
+            for logger in trainer.loggers:
+                logger.log_metrics(report.metrics(), step=trainer.global_step)
+
+    def _head_weights(self, module: LightningModule, names: Iterable[str]) -> dict[str, Tensor]:
+        modules = named_modules(module)
+        weights = {name: getattr(modules.get(name), "weight", None) for name in names}
+        return {name: weight.detach().cpu().clone() for name, weight in weights.items() if weight is not None}
+
+    def _remember_heads(self, module: LightningModule) -> None:
+        self._left_behind = self._head_weights(module, self._heads)
+        self._provisional = None
+
+    def _is_second_fit(self, module: LightningModule) -> bool:
+        # By value, so that a new fold is solved whether it brings a new model or resets the old one.
+        weights = self._head_weights(module, self._left_behind)
+        return bool(weights) and all(torch.equal(weight, self._left_behind[name]) for name, weight in weights.items())
+
+    def _disable_multiplier(self, trainer: Trainer, module: LightningModule) -> None:
+        names = self._heads or self.options.head_names
+        if not self.disable_head_lr_multiplier or not names:
+            return
+        modules = named_modules(module)
+        head = {parameter for name in names for parameter in modules[name].parameters()}
+        block = {parameter for name in names for parameter in head_block(modules, name).parameters()}
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._matched_groups = [
+            pair for optimizer in trainer.optimizers for pair in match_backbone_rate(optimizer, schedulers, head, block)
+        ]

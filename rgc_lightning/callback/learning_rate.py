@@ -1,0 +1,68 @@
+"""Give the head the backbone's learning rate.
+
+Values are copied, never divided: during a warm-up the current rates do not show the multiplier, and schedulers keep
+several fields that it may or may not have gone into.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rgc_lightning.heads import HeadInitError
+
+_HEAD_NAME = re.compile("head|classifier|^fc$")
+_GROUP_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "lr_scale")
+_SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "lr_lambdas", "base_values", "warmup_steps")
+
+
+def match_backbone_rate(
+    optimizer: Optimizer, schedulers: Iterable[Any], head: set[Tensor], block: set[Tensor]
+) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Copy the backbone group's rates to the head's groups, and return each such group paired with the backbone's.
+
+    A head group holds some of `head` and nothing from outside `block`, the module that the head ends.
+    """
+    groups = optimizer.param_groups
+    members = [set(group["params"]) for group in groups]
+    targets = [index for index, held in enumerate(members) if held & head and held <= block]
+    sources = [index for index, held in enumerate(members) if held - block]
+    if not targets or not sources:
+        return []
+    rates = {tuple(float(groups[index].get(key, 0)) for key in _GROUP_KEYS) for index in sources}
+    if len(rates) > 1:
+        raise HeadInitError(
+            "disable_head_lr_multiplier=True, but the backbone has several learning rates, so there is no one rate to "
+            "give the head. Leave the option out, and set the head's rate in `configure_optimizers`."
+        )
+    source = sources[0]
+    for target in targets:
+        for key in _GROUP_KEYS:
+            if key in groups[source]:
+                groups[target][key] = _fresh(groups[source][key])
+            else:
+                groups[target].pop(key, None)
+    pending = list(schedulers)
+    while pending:
+        scheduler = pending.pop()
+        pending += getattr(scheduler, "_schedulers", [])
+        if getattr(scheduler, "optimizer", None) is optimizer:
+            for values in (getattr(scheduler, name, None) for name in _SCHEDULER_LISTS):
+                if isinstance(values, list) and len(values) == len(groups):
+                    for target in targets:
+                        values[target] = _fresh(values[source])
+    return [(groups[target], groups[source]) for target in targets]
+
+
+def _fresh(value: Any) -> Any:
+    # Schedulers write tensor rates in place.
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def head_block(modules: dict[str, nn.Module], name: str) -> nn.Module:
+    """Return the outermost module around the layer `name` that is named like a head, such as a Sequential `fc`."""
+    parts = name.split(".")
+    depth = next((index for index, part in enumerate(parts) if _HEAD_NAME.search(part)), len(parts) - 1)
+    return modules[".".join(parts[: depth + 1])]

@@ -1,0 +1,7 @@
+"""Find a model's head, capture its input, and write the solved head. Nothing here imports Lightning."""
+
+from rgc_lightning.heads.errors import HeadInitError
+from rgc_lightning.heads.plain import init_head
+from rgc_lightning.heads.report import HeadReport
+
+__all__ = ["HeadInitError", "HeadReport", "init_head"]

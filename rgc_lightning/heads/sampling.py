@@ -1,0 +1,71 @@
+"""Which rows of a map-style data set the feature pass reads."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+
+class Selection(NamedTuple):
+    indices: Tensor  # [N], distinct
+    weights: Tensor  # [N], how many training rows each stands for
+
+
+def row_limit(max_samples: int | Literal["auto"] | None, num_classes: int, training_rows: float) -> int | None:
+    """Return the most rows to read before a run that will train on `training_rows`, repeats included.
+
+    A forward pass costs a third of a training step, so half the training rows add a sixth to the run at most.
+    """
+    if max_samples != "auto":
+        return max_samples
+    fewest, most = max(2048, 10 * num_classes), max(20_000, 20 * num_classes)
+    return int(min(most, max(fewest, training_rows / 2)))
+
+
+def select(population: Selection, labels: Tensor | None, limit: int | None) -> Selection:
+    """Return at most `limit` rows in a seeded random order.
+
+    If the data set's `labels` are known, half of the limit is shared equally among the classes, so that rare ones
+    survive, and the weights undo that in the priors.
+    """
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(len(population.indices), generator=generator)
+    indices, weights = population.indices[order], population.weights[order]
+    if limit is None or len(indices) <= limit or labels is None:
+        return Selection(indices[:limit], weights[:limit])
+
+    _, classes, counts = labels[indices].unique(return_inverse=True, return_counts=True)
+    by_class = classes.argsort(stable=True)
+    place_in_class = torch.empty_like(by_class)
+    place_in_class[by_class] = torch.arange(len(classes)) - (counts.cumsum(0) - counts)[classes[by_class]]
+    quota = max(1, limit // (2 * len(counts)))
+    kept = place_in_class.clamp(max=quota).argsort(stable=True)[:limit]
+    kept = kept[torch.randperm(len(kept), generator=generator)]
+    kept_classes = classes[kept]
+    coverage = kept_classes.bincount(weights[kept], len(counts)) / classes.bincount(weights)
+    return Selection(indices[kept], (weights[kept] / coverage[kept_classes]).float())
+
+
+def known_labels(dataset: Any) -> Tensor | None:
+    """Return a data set's labels as class numbers [len(dataset)] if it holds them somewhere usual, reading no row."""
+    if isinstance(dataset, Subset):
+        labels = known_labels(dataset.dataset)
+        return None if labels is None else labels[torch.as_tensor(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [labels for part in dataset.datasets if (labels := known_labels(part)) is not None]
+        return torch.cat(parts) if len(parts) == len(dataset.datasets) else None
+
+    places = [getattr(dataset, name, None) for name in ("targets", "labels", "_labels", "y")]
+    if isinstance(dataset, TensorDataset):
+        places += dataset.tensors[1:2]
+    pairs = getattr(getattr(dataset, "reader", dataset), "samples", None)  # timm keeps them in its reader
+    if isinstance(pairs, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        places.append([label for _, label in pairs])
+    for place in places:
+        if hasattr(place, "__len__") and len(place) == len(dataset):
+            values = np.asarray(place.cpu().double() if isinstance(place, Tensor) else place, dtype=object)
+            if values.size == len(dataset) and all(isinstance(value, int | float | np.number) for value in values.flat):
+                return torch.from_numpy(values.astype(np.int64).reshape(-1))
+    return None
