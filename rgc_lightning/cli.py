@@ -1,0 +1,151 @@
+"""The `rgc-lightning` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+_DEBUG = "RGC_LIGHTNING_DEBUG"
+# Lightning's advice on things that are deliberate here.
+_NEEDLESS_WARNINGS = (
+    r".*does not have many workers",
+    r".*module\(s\) in eval mode at the start of training",
+    r".*is smaller than the logging interval",
+    r"Total length of `list` across ranks is zero",
+    r"Using `DistributedSampler` with the dataloaders",
+    r"Be aware that when using `ckpt_path`",
+    r".*isinstance\(treespec, LeafSpec\)",
+    r".*is not supported by the model summary",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, **settings: Any) -> None:
+        super().__init__(f"rgc-lightning {command}", description=_COMMANDS[command][0], allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _train(command: str, args: Sequence[str]) -> None:
+    from rgc_lightning.finetune.runs import FineTuneCLI
+
+    _quieten()
+    FineTuneCLI(command, args).run()
+
+
+def _predict(command: str, args: Sequence[str]) -> None:
+    parser = _checkpoint_parser(command)
+    parser.add_argument("--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders")
+    parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="default: %(default)s")
+    parser.add_argument("--top_k", type=int, default=3, help="classes to give for each image; default: %(default)s")
+    parser.add_argument("--data.batch_size", dest="batch_size", type=int, default=32, help="default: %(default)s")
+    parser.add_argument("--trainer.precision", dest="precision", help="such as 32-true; default: the fastest")
+    options = _with_checkpoint(parser.parse_args(args))
+    from rgc_lightning.finetune.predict import predict_to_csv
+
+    predict_to_csv(**options)
+
+
+def _export(command: str, args: Sequence[str]) -> None:
+    parser = _checkpoint_parser(command)
+    parser.add_argument("--output", type=Path, required=True, help="the folder to write")
+    parser.add_argument("--format", choices=["timm", "onnx", "both"], default="timm", help="default: %(default)s")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    options = _with_checkpoint(parser.parse_args(args))
+    from rgc_lightning.finetune.export import export
+
+    export(**options)
+
+
+def _compare(command: str, args: Sequence[str]) -> None:
+    parser = _Parser(command, epilog="Every option of `rgc-lightning fit` applies too, and to all arms alike.")
+    parser.add_argument("--output", type=Path, help="the study's folder; give it again to continue. Default: a new one")
+    parser.add_argument("--seeds", type=int, nargs="+", help="the seeds to run; default: 0 1 2, and 0 1 for the demo")
+    parser.add_argument("--lrs", type=float, nargs="+", default=[], help="learning rates to choose from for each arm")
+    parser.add_argument("--arms", nargs="+", choices=["rand", "rgc", "paper", "probe"], default=[], help="more arms")
+    # Lists may also be written as LightningCLI writes them, "[0,1,2]".
+    words = [part for before, arg in zip(["", *args], args, strict=False) for part in _items(before, arg)]
+    options, fit_args = parser.parse_known_args(words)
+    from rgc_lightning.compare import compare, demo
+
+    _quieten()
+    (demo if command == "demo" else compare)(fit_args, **vars(options))
+
+
+def _items(before: str, arg: str) -> list[str]:
+    lists = ("--seeds", "--lrs", "--arms")
+    if before in lists or arg.startswith(tuple(f"{flag}=" for flag in lists)):
+        return arg.translate(str.maketrans("[],=", "    ")).split()
+    return [arg]
+
+
+def _dashboard(command: str, args: Sequence[str]) -> None:
+    parser = _Parser(command)
+    parser.add_argument("--wandb", metavar="[ENTITY/]PROJECT", help="default: rgc-lightning, under your own entity")
+    project = parser.parse_args(args).wandb
+    from rgc_lightning.compare.dashboard import save_dashboard
+
+    print(save_dashboard(project))
+
+
+def _checkpoint_parser(command: str) -> _Parser:
+    parser = _Parser(command)
+    parser.add_argument("--ckpt_path", required=True, help='a checkpoint, a run\'s folder, or "best" under runs/')
+    return parser
+
+
+def _with_checkpoint(options: argparse.Namespace) -> dict[str, Any]:
+    from rgc_lightning.finetune.runs.folder import BEST, find_checkpoint
+
+    _quieten()
+    found = vars(options)
+    return {"checkpoint": find_checkpoint(found.pop("ckpt_path"), Path("runs"), BEST), **found}
+
+
+def _quieten() -> None:
+    """Call it after importing Lightning, which sets its own log levels."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for message in _NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+
+
+_COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str]], None]]] = {
+    "fit": ("Fine-tune a timm backbone on a folder or a CSV of images.", _train),
+    "validate": ("Score a checkpoint on the validation split.", _train),
+    "test": ("Score a checkpoint on the test split, and report its mistakes.", _train),
+    "predict": ("Label image files or folders, into a CSV.", _predict),
+    "export": ("Write a checkpoint for plain timm, or as ONNX.", _export),
+    "compare": ("Train from a random head and from RGC on your data, and report which is better.", _compare),
+    "dashboard": ("Save the RAND against RGC workspace to a W&B project.", _dashboard),
+    "demo": ("Run compare on a bundled sample of Fashion-MNIST.", _compare),
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command line. An error ends in one line, or in a traceback if RGC_LIGHTNING_DEBUG is set."""
+    command, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help"):
+        listing = "\n".join(f"  {name:<11}{summary}" for name, (summary, _) in _COMMANDS.items())
+        print(f"usage: rgc-lightning COMMAND [--help] [options]\n\n{listing}")
+        return
+    try:
+        if command not in _COMMANDS:
+            raise ValueError(f"There is no command {command!r}. Choose from {', '.join(_COMMANDS)}.")
+        _COMMANDS[command][1](command, rest)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get(_DEBUG):
+            raise
+        message = " ".join(str(error).split())
+        if not isinstance(error, ValueError | OSError | ImportError | argparse.ArgumentError):
+            message = f"{type(error).__name__}: {message} (set {_DEBUG}=1 for the traceback)"
+        print(f"rgc-lightning: error: {message}", file=sys.stderr)
+        sys.exit(1)

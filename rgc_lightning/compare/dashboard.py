@@ -1,0 +1,74 @@
+"""The W&B workspace of RAND against RGC."""
+
+from pathlib import Path
+from typing import Any
+
+from rgc_lightning.compare.results import Summary
+from rgc_lightning.finetune.curve import SECONDS
+from rgc_lightning.finetune.runs import tracking
+
+_CURVES = {"val/acc": "Validation accuracy", "val/loss": "Validation loss"}
+_AXES = {"trainer/global_step": "steps", SECONDS: "seconds"}
+_RESULTS = {
+    "study/seconds_to_target": "Seconds to RAND's final accuracy",
+    "study/steps_to_target": "Steps to RAND's final accuracy",
+}
+_DIAGNOSTICS = {
+    "rgc/held_out_accuracy": "Held-out accuracy of the solved head",
+    "rgc/ridge": "Ridge",
+    "rgc/scale": "Logit scale",
+    "rgc/rows": "Rows in the feature pass",
+    "rgc/seconds": "Seconds for the pass and the solve",
+}
+
+
+def build_workspace(entity: str, project: str) -> Any:
+    """Return the workspace, with runs grouped by arm. Building it needs no server."""
+    tracking.require("wandb_workspaces")
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as spaces
+
+    by_arm: dict[str, Any] = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
+
+    def bars(titles: dict[str, str]) -> list[Any]:
+        return [panels.BarPlot(title=title, metrics=[key], **by_arm) for key, title in titles.items()]
+
+    sections: dict[str, list[Any]] = {
+        "RAND against RGC": [
+            panels.LinePlot(title=f"{title} against {unit}", x=axis, y=[key], **by_arm)
+            for key, title in _CURVES.items()
+            for axis, unit in _AXES.items()
+        ],
+        "Results": bars({"val/acc": "Final accuracy", **_RESULTS}),
+        "The solved head": bars(_DIAGNOSTICS),
+        "Mistakes": [panels.MediaBrowser(title="Worst mistakes", media_keys=[tracking.WORST_MISTAKES])],
+    }
+    return spaces.Workspace(
+        entity=entity,
+        project=project,
+        name="RAND against RGC",
+        sections=[spaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
+        runset_settings=spaces.RunsetSettings(groupby=[spaces.Config("arm")]),
+    )
+
+
+def save_dashboard(project: str | None = None) -> str:
+    """Save the workspace to `project`, given as PROJECT or ENTITY/PROJECT, and return its link."""
+    tracking.require("wandb_workspaces")
+    if not tracking.is_logged_in():
+        raise PermissionError("W&B has no login. Run `wandb login`, then this command again; your runs are untouched.")
+    import wandb
+
+    entity, _, name = (project or tracking.DEFAULT_PROJECT).rpartition("/")
+    return build_workspace(entity or wandb.Api().default_entity or "", name).save().url
+
+
+def log_results(project: str, folder: Path, study_id: str, summaries: list[Summary]) -> None:
+    """Log each arm's time to the target in a run of its own, because no training run knows the target yet."""
+    for summary in summaries:
+        arm = summary.arm if summary.lr is None else f"{summary.arm}-lr{summary.lr:g}"
+        described = {"name": f"{arm}-summary", "group": study_id, "job_type": "summary", "config": {"arm": arm}}
+        run = tracking.create_logger(project, folder, f"{study_id}-{summary.arm}", **described).experiment
+        figures = {key: getattr(summary, key.removeprefix("study/")) for key in _RESULTS}
+        run.log({key: value for key, value in figures.items() if value is not None})
+        run.finish()

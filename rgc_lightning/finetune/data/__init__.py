@@ -1,0 +1,1 @@
+"""From a folder or a CSV of images to batches on the device."""

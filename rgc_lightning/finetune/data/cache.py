@@ -1,0 +1,96 @@
+"""Decoded images on disk, which every rank and every later run maps into memory."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from rgc_lightning.finetune.atomic import replacing
+from rgc_lightning.finetune.data.decode import View
+
+_DECODER_VERSION = 1  # part of every key: raise it when the same file would decode to other pixels
+_ABANDONED_AFTER = 24 * 3600
+
+
+class Scan(NamedTuple):
+    """The outcome of decoding some files once. `aspects` and `pixels` cover the readable ones, in order."""
+
+    errors: dict[int, str]
+    aspects: list[float]
+    pixels: np.ndarray | None  # uint8 [N, side, side, 3], or None for a set that is too large to keep
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rgc_lightning"
+
+
+def scan(paths: list[Path], view: View, folder: Path, limit: int) -> Scan:
+    """Decode `paths`, unless `folder` holds them already. It keeps `limit` bytes at most, the latest used."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    size = len(paths) * view.side**2 * 3
+    key = _key(paths, view, size <= limit)
+    with suppress(FileNotFoundError):
+        found = _load(folder, key, view)
+        # A failure may have had a passing cause, such as a missing extra or a network drive.
+        if all(retried.error for retried in view.decode_all([paths[index] for index in found.errors])):
+            return found
+
+    keep = size <= limit and _make_room(folder, size, limit)
+    errors, aspects = {}, []
+    with replacing(folder / f"{key}.pixels") as partial, partial.open("wb") as file:
+        progress = tqdm(view.decode_all(paths), "Decoding", len(paths), leave=False, unit="image", disable=None)
+        for index, (pixels, aspect, error) in enumerate(progress):
+            if pixels is None:
+                errors[index] = error
+                continue
+            aspects.append(aspect)
+            if keep:
+                file.write(pixels.tobytes())
+    with replacing(folder / f"{key}.scan") as partial:
+        partial.write_text(json.dumps({"errors": list(errors.items()), "aspects": aspects}))
+    return _load(folder, key, view)
+
+
+def _key(paths: list[Path], view: View, fits: bool) -> str:
+    digest = hashlib.sha256(repr((_DECODER_VERSION, view, fits)).encode())
+    for path in paths:
+        # The change time moves even when a tool rewrites a file and puts its size and modification time back.
+        try:
+            status = path.stat()
+            identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        except OSError:
+            identity = None
+        digest.update(repr((str(path.absolute()), identity)).encode())
+    return f"images-{digest.hexdigest()[:32]}"
+
+
+def _load(folder: Path, key: str, view: View) -> Scan:
+    found = json.loads((folder / f"{key}.scan").read_text())
+    path = folder / f"{key}.pixels"
+    os.utime(path)
+    shape = (len(found["aspects"]), view.side, view.side, 3)
+    pixels = np.memmap(path, np.uint8, "r", shape=shape) if path.stat().st_size else None
+    return Scan(dict(found["errors"]), found["aspects"], pixels)
+
+
+def _make_room(folder: Path, size: int, limit: int) -> bool:
+    """Drop the least recently used sets until `size` more bytes fit, and return whether the disk can spare them."""
+    # Another process may be tidying too. Sets that are mapped stay readable after they are unlinked.
+    with suppress(OSError):
+        for partial in folder.glob(".images-*.partial"):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
+                partial.unlink()
+        used = size
+        for path in sorted(folder.glob("images-*.pixels"), key=lambda path: -path.stat().st_mtime):
+            used += path.stat().st_size
+            if used > limit:
+                path.with_suffix(".scan").unlink(missing_ok=True)
+                path.unlink()
+    return size <= shutil.disk_usage(folder).free / 2

@@ -1,0 +1,77 @@
+"""What a data set consists of, before any image is opened."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+IMAGE_SUFFIXES = frozenset(
+    f".{suffix}" for suffix in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
+)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
+
+
+class Sample(NamedTuple):
+    path: str  # relative to the listing's folder, with forward slashes
+    label: str
+    split: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Labelled files under `folder`, with `notes` on whatever was passed over."""
+
+    folder: Path
+    samples: list[Sample]
+    empty_classes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def tidy(name: str) -> str:
+    """Return one spelling for names that only differ in padding or in how accents are encoded, as on macOS."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sort `names` so that "2" comes before "10"."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))], name
+
+    return sorted(names, key=key)
+
+
+def examples(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def visible_files(folder: Path, _prefix: str = "", _above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Yield the relative paths of all files under `folder` in order, following links and skipping system litter."""
+    real = folder.resolve()
+    if real in _above:
+        return
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            yield from visible_files(folder / entry.name, f"{_prefix}{entry.name}/", _above | {real})
+        else:
+            yield _prefix + entry.name
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [each for each in entries if not each.name.startswith(".") and each.name.lower() not in _SYSTEM_NAMES]
+    return sorted(visible, key=lambda entry: tidy(entry.name))

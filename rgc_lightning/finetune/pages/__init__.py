@@ -1,0 +1,15 @@
+"""Self-contained HTML pages, in which users' text stays text."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rgc_lightning.finetune.atomic import replacing
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render `template`, a path inside the package, to `path`."""
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("rgc_lightning", "."), autoescape=True)
+    with replacing(path) as partial:
+        partial.write_text(pages.get_template(template).render(values), encoding="utf-8", errors="replace")
