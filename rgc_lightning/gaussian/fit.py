@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from rgc_lightning.gaussian.leave_one_out import leave_one_out_logits
-from rgc_lightning.gaussian.scale import fit_scale
+from rgc_lightning.gaussian.logistic import refine
+from rgc_lightning.gaussian.scale import brier_score, fit_scale, predictive_scale
 from rgc_lightning.gaussian.solve import LinearHead, absorb_bias, cholesky, match_reference, solve_factored
 from rgc_lightning.gaussian.summary import FeatureSummary, Rows
 
 Calibration = Literal["auto", "predictive", "pretrained", "none"]
 Priors = Literal["empirical", "uniform"]
+Solver = Literal["gaussian", "logistic"]
 
 _RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100]  # times the mean variance
 _HELD_OUT_ROWS = 4096
 _HELD_OUT_LOGITS = 2**22
+_LOGISTIC_VALUES = 2**26  # features or logits, whichever are more
 # A head that is sharp enough to predict with leaves little gradient to fine-tune on; see docs/method.md.
 _TRAINING_SMOOTHING, _TRAINING_SOFTENING = 0.1, 0.5
 
@@ -29,6 +32,7 @@ class FitOptions:
     ridge: float | Literal["auto"] = "auto"
     calibration: Calibration = "auto"
     priors: Priors = "empirical"
+    solver: Solver = "gaussian"
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(type(self)).items():
@@ -39,7 +43,13 @@ class FitOptions:
 
     def sample_rows(self, num_features: int, num_classes: int) -> int:
         """Return how many rows `fit_head` needs beside the statistics."""
-        return max(256, min(_HELD_OUT_ROWS, _HELD_OUT_LOGITS // num_classes))
+        if self.solver == "logistic":
+            return max(_held_out_rows(num_classes), _LOGISTIC_VALUES // max(num_features, num_classes, 256))
+        return _held_out_rows(num_classes)
+
+
+def _held_out_rows(num_classes: int) -> int:
+    return max(256, min(_HELD_OUT_ROWS, _HELD_OUT_LOGITS // num_classes))
 
 
 class Solution(NamedTuple):
@@ -66,7 +76,7 @@ class _Problem:
 
         features, labels = summary.sample
         self.sample = Rows(features, (self.present.cumsum(0) - 1)[labels])
-        has_classmate = counts[labels] > 1
+        has_classmate = (counts[labels] > 1).nonzero().flatten()[: _held_out_rows(len(counts))]
         self.labels = self.sample.labels[has_classmate]
         self.residuals = features[has_classmate] - self.means[self.labels]
 
@@ -84,8 +94,8 @@ class _Problem:
         )
         return leave_one_out_logits(residuals, means, self.labels, self.counts)
 
-    def second_moment(self) -> Tensor:
-        return self.covariance + (self.shares[:, None] * self.means).T @ self.means
+    def total_covariance(self) -> Tensor:
+        return self.covariance + (self.shares[:, None] * self.centred_means).T @ self.centred_means
 
 
 def fit_head(
@@ -106,16 +116,23 @@ def fit_head(
     if logits is None:
         logits = problem.held_out_logits(factor) if can_hold_out else head.logits(problem.sample.features)
     labels = problem.labels if can_hold_out else problem.sample.labels
+    if options.solver == "logistic" and problem.sample.labels.bincount().max() > 1 and problem.centred_means.any():
+        start = head.centred().scaled(predictive_scale(logits, labels, problem.log_priors))
+        head, (logits, labels) = refine(start, problem.sample, problem.total_covariance())
 
-    scale = 1.0
+    scale, softening = 1.0, 1.0
     if options.calibration in ("auto", "predictive"):
-        scale = _choose_scale(logits, labels, problem.log_priors, options.calibration)
+        scale = predictive_scale(logits, labels, problem.log_priors)
         head = head.centred().scaled(scale)
-    correct = (scale * logits + problem.log_priors).argmax(1) == labels
+    head, logits = LinearHead(head.weight, head.bias + problem.log_priors), scale * logits + problem.log_priors
+    if options.calibration == "auto":
+        # The priors are softened too. At full strength they would outweigh the features and change the predictions.
+        softening = _TRAINING_SOFTENING * fit_scale(logits, labels, 0 * problem.log_priors, _TRAINING_SMOOTHING)
+    correct = logits.argmax(1) == labels
 
-    head = _add_absent_classes(LinearHead(head.weight, head.bias + problem.log_priors), problem.present)
+    head, scale = _add_absent_classes(head.scaled(softening), problem.present), scale * softening
     if not bias:
-        head = absorb_bias(head.centred(), problem.centre, problem.second_moment())
+        head = absorb_bias(head.centred(), problem.centre, problem.total_covariance())
     if options.calibration == "pretrained":
         if reference is None:
             raise ValueError('calibration="pretrained" needs a `reference` head.')
@@ -124,10 +141,7 @@ def fit_head(
 
 
 def _choose_ridge(problem: _Problem) -> tuple[float, Tensor]:
-    """Return the ridge with the lowest leave-one-out Brier score at its own best scale, and its logits.
-
-    Accuracy is too noisy to choose by, and cross-entropy gives up accuracy to soften a few confident mistakes.
-    """
+    """Return the ridge with the lowest leave-one-out Brier score, and its logits."""
     variances, axes = torch.linalg.eigh(problem.covariance)
     residuals, means = problem.residuals @ axes, problem.centred_means @ axes
     unit = problem.typical_variance()
@@ -135,18 +149,9 @@ def _choose_ridge(problem: _Problem) -> tuple[float, Tensor]:
     def attempt(ridge: float) -> tuple[float, float, Tensor]:
         whitening = (variances.clamp(min=0) + ridge).rsqrt()
         logits = leave_one_out_logits(residuals * whitening, means * whitening, problem.labels, problem.counts)
-        scale = fit_scale(logits, problem.labels, problem.log_priors, _TRAINING_SMOOTHING)
-        chances = (scale * logits + problem.log_priors).softmax(1)
-        return float(chances.square().sum() - 2 * chances.gather(1, problem.labels[:, None]).sum()), ridge, logits
+        return brier_score(logits, problem.labels, problem.log_priors), ridge, logits
 
     return min((attempt(factor * unit) for factor in _RIDGES), key=lambda result: result[0])[1:]
-
-
-def _choose_scale(logits: Tensor, labels: Tensor, log_priors: Tensor, calibration: Calibration) -> float:
-    if calibration == "predictive":
-        # One pseudo-error among the rows, as in Platt scaling, bounds the scale when there is no real one.
-        return fit_scale(logits, labels, log_priors, 1 / (len(labels) + 2))
-    return _TRAINING_SOFTENING * fit_scale(logits, labels, log_priors, _TRAINING_SMOOTHING)
 
 
 def _add_absent_classes(head: LinearHead, present: Tensor) -> LinearHead:

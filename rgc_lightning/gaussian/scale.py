@@ -1,4 +1,4 @@
-"""The factor on the logits that minimises cross-entropy."""
+"""Judge held-out logits: the factor on them that minimises cross-entropy, and their Brier score."""
 
 from torch import Tensor
 
@@ -33,3 +33,18 @@ def fit_scale(logits: Tensor, labels: Tensor, log_priors: Tensor, smoothing: flo
         if abs(scale - previous) < 1e-4 * scale:
             break
     return scale / spread
+
+
+def predictive_scale(logits: Tensor, labels: Tensor, log_priors: Tensor) -> float:
+    """Return the scale that calibrates `logits`. One pseudo-error, as in Platt scaling, bounds it if no row is wrong."""
+    return fit_scale(logits, labels, log_priors, 1 / (len(labels) + 2))
+
+
+def brier_score(logits: Tensor, labels: Tensor, log_priors: Tensor) -> float:
+    """Return the mean squared error of the probabilities, less 1, with `logits` at their predictive scale.
+
+    It is the criterion for regularisation: accuracy is too noisy to choose by, and cross-entropy gives up accuracy to
+    soften a few confident mistakes.
+    """
+    chances = (predictive_scale(logits, labels, log_priors) * logits + log_priors).softmax(1)
+    return float(chances.square().sum() - 2 * chances.gather(1, labels[:, None]).sum()) / len(labels)

@@ -55,11 +55,11 @@ def match_reference(head: LinearHead, reference: LinearHead) -> tuple[LinearHead
     return LinearHead(weight + reference.weight.mean(0), bias + reference.bias.mean()), alpha
 
 
-def absorb_bias(head: LinearHead, mean: Tensor, second_moment: Tensor) -> LinearHead:
+def absorb_bias(head: LinearHead, mean: Tensor, covariance: Tensor) -> LinearHead:
     """Return the head with no bias whose logits are nearest to `head`'s in least squares.
 
-    The bias moves onto the direction along which rows with this `mean` [D] and `second_moment` [D, D] are closest to 1.
+    The bias moves onto the direction along which rows with this `mean` [D] and `covariance` [D, D] are closest to 1.
     """
-    ridge = 1e-3 * float((second_moment.diagonal() - mean.square()).mean()) + 1e-9 * float(mean.square().mean())
-    constant = solve(mean[None], second_moment, ridge or 1.0).weight
+    ridge = 1e-3 * float(covariance.diagonal().mean()) + 1e-9 * float(mean.square().mean())
+    constant = solve(mean[None], covariance + mean.outer(mean), ridge or 1.0).weight
     return LinearHead(head.weight + head.bias[:, None] * constant, torch.zeros_like(head.bias))

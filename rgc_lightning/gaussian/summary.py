@@ -19,6 +19,13 @@ class Rows(NamedTuple):
     labels: Tensor  # [N]
 
 
+def places_in_class(labels: Tensor) -> Tensor:
+    """Return for each of `labels` [N] how many rows of its class come before it."""
+    ordered, order = labels.sort(stable=True)
+    places = torch.arange(len(labels), device=labels.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(places).scatter_(0, order, places)
+
+
 class FeatureSummary:
     """Class statistics of every row, the classes' shares of the training stream, and an even sample of the rows.
 
