@@ -11,7 +11,7 @@ def values_for_averages(
     trainer: Trainer, module: LightningModule, values: dict[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
     """Return `values` for the same tensors in each EMA or SWA copy, which would otherwise keep the random head."""
-    copied = {}
+    copied: dict[Tensor, Tensor] = {}
     for average in _averages(trainer, module):
         twins = _tensors(average)
         for original in module.modules():

@@ -30,7 +30,7 @@ def training_loader(trainer: Trainer) -> Any:
 def training_rows(trainer: Trainer, loader: Any) -> tuple[float, float]:
     """Return about how many rows the run will train on, and how many an epoch is limited to; `inf` if unknown."""
     plain = plain_loader(loader)
-    batch_size = plain and (plain.batch_size or getattr(plain.batch_sampler, "batch_size", None))
+    batch_size = None if plain is None else plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
     if plain is None or not batch_size or not will_train(trainer):
         return math.inf, math.inf
     step_rows = batch_size * trainer.world_size

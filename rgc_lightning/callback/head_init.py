@@ -16,7 +16,7 @@ from rgc_lightning.callback.averages import values_for_averages
 from rgc_lightning.callback.data import lightning_shards, overrides, training_loader, training_rows, will_train
 from rgc_lightning.callback.learning_rate import head_block, match_backbone_rate
 from rgc_lightning.callback.steps import runners_for
-from rgc_lightning.gaussian.fit import Calibration, Priors
+from rgc_lightning.gaussian.fit import Calibration, Priors, Solver
 from rgc_lightning.heads import HeadInitError, HeadReport
 from rgc_lightning.heads.core import solve_heads
 from rgc_lightning.heads.layers import named_modules
@@ -46,6 +46,7 @@ class RGCHeadInit(Callback):
         reference: The head that "pretrained" matches. By default it is reloaded through timm.
         priors: "empirical" for the class frequencies that the loss sees, or "uniform" as in the paper.
         norm_stats: "auto" runs each norm layer as it will train; "running" uses running statistics, as in the paper.
+        solver: "gaussian" is the closed form. "logistic" goes on from it to logistic regression, on the sampled rows.
         max_samples: The most rows to read; None for all. "auto" bounds the pass on large sets and short runs.
         dataloader: Batches to solve from instead of the training loader's.
         get_labels: Takes a batch to its labels, if they are neither `batch[1]` nor under a key like "label".
@@ -64,6 +65,7 @@ class RGCHeadInit(Callback):
         reference: nn.Module | None = None,
         priors: Priors = "empirical",
         norm_stats: NormStats = "auto",
+        solver: Solver = "gaussian",
         max_samples: int | Literal["auto"] | None = "auto",
         dataloader: Iterable[Any] | None = None,
         get_labels: Callable[[Any], Any] | None = None,
@@ -79,6 +81,7 @@ class RGCHeadInit(Callback):
             reference=reference,
             priors=priors,
             norm_stats=norm_stats,
+            solver=solver,
             max_samples=max_samples,
             get_labels=get_labels,
             forward=forward,
@@ -195,7 +198,7 @@ class RGCHeadInit(Callback):
         ranks, options = Ranks(distributed=trainer.world_size > 1), self.options
         own_loader = self.dataloader is not None
         with isolated_randomness(module.device):
-            loader = self.dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
+            loader: Any = self.dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
             rows, epoch_limit = training_rows(trainer, loader)
             if options.max_samples == "auto" and epoch_limit < (row_limit("auto", 0, rows) or math.inf):
                 options = replace(options, max_samples=int(epoch_limit))

@@ -19,7 +19,7 @@ _SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "lr_lambdas", 
 
 
 def match_backbone_rate(
-    optimizer: Optimizer, schedulers: Iterable[Any], head: set[Tensor], block: set[Tensor]
+    optimizer: Optimizer, schedulers: Iterable[Any], head: set[nn.Parameter], block: set[nn.Parameter]
 ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Copy the backbone group's rates to the head's groups, and return each such group paired with the backbone's.
 

@@ -39,17 +39,15 @@ class FeaturePass:
         self.heads: dict[str, Layer] = {name: modules[name] for name in found[0][1]}
         self.summaries = {name: self._new_summary(layer) for name, layer in self.heads.items()}
         self._rows_read = 0
+        self._fetched: tuple[Any, Tensor | None] | None = None
         # Rows that the loss gave another label than the batch did; pairs of rows in a batch; those of one class.
         self._tally = torch.zeros(3, dtype=torch.int64, device=device_of(model))
 
     def run(self, running: RunningStatistics, progress: bool) -> None:
         """Read this rank's batches, in step with the other ranks."""
         with tqdm(desc="RGC features", total=self._length, disable=not progress, leave=False, unit="batch") as bar:
-            while True:
-                upcoming: list[Any] = []
-                if not any(self._ranks.each(lambda: self._fetch(upcoming))):  # noqa: B023
-                    break
-                self._ranks.each(lambda: self._read(*upcoming[0], running) if upcoming else self._idle())  # noqa: B023
+            while any(self._ranks.each(self._fetch)):
+                self._ranks.each(lambda: self._step(running))
                 bar.update()
         for summary in self.summaries.values():
             self._ranks.each(summary.finish)
@@ -107,9 +105,9 @@ class FeaturePass:
         batch = runner.prepare(batch)
         return batch, class_indices((self._options.get_labels or find_labels)(batch))
 
-    def _fetch(self, into: list[Any]) -> bool:
-        into.extend(itertools.islice(self._stream, int(self._rows_read < self._limit)))
-        return bool(into)
+    def _fetch(self) -> bool:
+        self._fetched = next(self._stream, None) if self._rows_read < self._limit else None
+        return self._fetched is not None
 
     def _trace(self, batch: Any) -> tuple[Trace, Tensor]:
         batch, labels = self._prepared(self.runner, batch)
@@ -117,9 +115,11 @@ class FeaturePass:
             return trace_to_loss(self.runner, batch, labels, self.heads, self._options.ignore_index), labels
         return trace_to_layers(self.runner, batch, labels, self.heads, Trace()), labels
 
-    def _idle(self) -> None:
-        # Steps may hold collectives, such as SyncBatchNorm's, in which the busy ranks would wait for this one.
-        if self._first is not None:
+    def _step(self, running: RunningStatistics) -> None:
+        if self._fetched is not None:
+            self._read(*self._fetched, running)
+        elif self._first is not None:
+            # Steps may hold collectives, such as SyncBatchNorm's, in which the busy ranks would wait for this one.
             self._trace(self._first)
 
     def _read(self, batch: Any, weights: Tensor | None, running: RunningStatistics) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from rgc_lightning.gaussian.summary import places_in_class
+
 
 class Selection(NamedTuple):
     indices: Tensor  # [N], distinct
@@ -37,11 +39,8 @@ def select(population: Selection, labels: Tensor | None, limit: int | None) -> S
         return Selection(indices[:limit], weights[:limit])
 
     _, classes, counts = labels[indices].unique(return_inverse=True, return_counts=True)
-    by_class = classes.argsort(stable=True)
-    place_in_class = torch.empty_like(by_class)
-    place_in_class[by_class] = torch.arange(len(classes)) - (counts.cumsum(0) - counts)[classes[by_class]]
     quota = max(1, limit // (2 * len(counts)))
-    kept = place_in_class.clamp(max=quota).argsort(stable=True)[:limit]
+    kept = places_in_class(classes).clamp(max=quota).argsort(stable=True)[:limit]
     kept = kept[torch.randperm(len(kept), generator=generator)]
     kept_classes = classes[kept]
     coverage = kept_classes.bincount(weights[kept], len(counts)) / classes.bincount(weights)
@@ -57,7 +56,7 @@ def known_labels(dataset: Any) -> Tensor | None:
         parts = [labels for part in dataset.datasets if (labels := known_labels(part)) is not None]
         return torch.cat(parts) if len(parts) == len(dataset.datasets) else None
 
-    places = [getattr(dataset, name, None) for name in ("targets", "labels", "_labels", "y")]
+    places: list[Any] = [getattr(dataset, name, None) for name in ("targets", "labels", "_labels", "y")]
     if isinstance(dataset, TensorDataset):
         places += dataset.tensors[1:2]
     pairs = getattr(getattr(dataset, "reader", dataset), "samples", None)  # timm keeps them in its reader

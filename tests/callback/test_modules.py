@@ -1,0 +1,221 @@
+"""Modules and data that were not written with the callback in mind."""
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from timm.data import Mixup
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
+from torch import nn
+from torch.utils import data
+from torchmetrics.classification import MulticlassAccuracy
+
+from rgc_lightning import RGCHeadInit
+from rgc_lightning.heads import HeadInitError
+from tests.toys import CLASSES, EXACT, HIDDEN, Toy, accuracy, assert_exact_head, blobs, loader, snapshot, trainer
+
+X, Y = blobs()
+
+
+def with_step(step, **settings):
+    return type("Module", (Toy,), {"training_step": step})(**settings)
+
+
+def solve(module, batches, **options):
+    callback = RGCHeadInit(**options)
+    trainer(callback).fit(module, batches)
+    return callback.report
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        LabelSmoothingCrossEntropy(),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3, 4]), label_smoothing=0.1),
+        nn.MultiMarginLoss(),
+        lambda logits, labels: {"loss": F.binary_cross_entropy_with_logits(logits, F.one_hot(labels, 4).float())},
+    ],
+)
+def test_preprocessing_in_the_step_is_followed_under_any_loss(loss):
+    module = with_step(lambda self, batch: loss(self.logits(batch[0].div_(255)), batch[1]))
+    assert not solve(module, loader(255 * X, Y), **EXACT).notes
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_transfer_hooks_run_whoever_owns_them():
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader(X - 3, Y)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return {"x": batch[0] + 1, "target": batch[1]}
+
+    class Module(Toy):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"x": batch["x"] + 2}
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.logits(batch["x"]), batch.pop("target"))
+
+    module = Module()
+    solve(module, Data(), **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_an_iterable_data_set_from_the_module_itself():
+    module = Toy()
+    module.train_dataloader = lambda: data.DataLoader(Stream(list(zip(X, Y, strict=True))), 16)
+    solve(module, None, **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+@pytest.mark.parametrize("ignored", [-100, -1, 255])
+def test_rows_that_the_loss_ignores_are_left_out(ignored):
+    module = with_step(lambda self, batch: F.cross_entropy(self.logits(batch[0]), batch[1], ignore_index=ignored))
+    assert solve(module, loader(X, Y.where(torch.arange(120) < 80, ignored)), **EXACT).rows == 80
+    assert_exact_head(module.body, module.head, X[:80], Y[:80])
+
+
+def test_labels_that_the_step_renumbers_are_the_losses():
+    module = with_step(lambda self, batch: F.cross_entropy(self.logits(batch[0]), batch[1] - 1))
+    solve(module, loader(X, Y + 1), **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_a_single_logit():
+    def step(self, batch):
+        return F.binary_cross_entropy_with_logits(self.logits(batch[0])[:, 0], batch[1].float())
+
+    inputs, labels = blobs(classes=2)
+    module = with_step(step, outputs=1)
+    solve(module, loader(inputs, labels))
+    assert ((module.eval().logits(inputs)[:, 0] > 0) == labels).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("backward", [lambda self, loss: self.manual_backward(loss), lambda _, loss: loss.backward()])
+def test_manual_optimisation_takes_no_step(backward):
+    def step(self, batch):
+        backward(self, F.cross_entropy(self.logits(batch[0]), batch[1]))
+        pytest.fail("the step went on to its optimiser")
+
+    module = with_step(step)
+    module.automatic_optimization = False
+    solve(module, loader(), **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_metrics_counters_and_lists_are_as_they_were():
+    def step(self, batch):
+        logits = self.logits(batch[0])
+        self.steps += 1
+        self.outputs.append(self.metric(logits, batch[1]))
+        self.log("accuracy", self.metric)
+        return F.cross_entropy(logits, batch[1])
+
+    module = with_step(step)
+    module.steps, module.outputs, module.metric = 0, [], MulticlassAccuracy(CLASSES)
+    solve(module, loader())
+    assert (module.steps, module.outputs, module.metric.update_count, int(module.metric.tp.sum())) == (0, [], 0, 0)
+    assert "log" not in vars(module)
+
+
+def mixup_by_two_losses(self, batch):
+    logits = self.logits(0.2 * batch[0] + 0.8 * batch[0].flip(0))
+    return 0.2 * F.cross_entropy(logits, batch[1]) + 0.8 * F.cross_entropy(logits, batch[1].flip(0))
+
+
+def mixup_by_timm(self, batch):
+    inputs, targets = Mixup(0.8, num_classes=CLASSES)(*batch)
+    return SoftTargetCrossEntropy()(self.logits(inputs), targets)
+
+
+def soft_step(self, batch):
+    return SoftTargetCrossEntropy()(self.logits(batch[0]), batch[1])
+
+
+def mixing_collate(rows):
+    return Mixup(0.8, num_classes=CLASSES)(*data.default_collate(rows))
+
+
+@pytest.mark.parametrize(
+    ("step", "collate"), [(mixup_by_two_losses, None), (mixup_by_timm, None), (soft_step, mixing_collate)]
+)
+def test_mixed_features_get_the_label_that_dominates_them(step, collate):
+    module = with_step(step)
+    assert "mixup" in str(solve(module, loader(collate_fn=collate, drop_last=True)))
+    assert accuracy(module, X, Y) > 0.95
+
+
+def test_a_clean_loader_serves_a_step_that_wants_soft_labels():
+    module = with_step(soft_step)
+    solve(module, loader(collate_fn=mixing_collate), dataloader=loader(), **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_several_loaders_work_through_the_escape_hatches():
+    module = with_step(lambda self, batch: F.cross_entropy(self.logits(batch["a"][0]), batch["a"][1]))
+    hatches = {"get_labels": lambda batch: batch["kind"], "forward": lambda self, batch: self.logits(batch["row"])}
+    solve(module, {"a": loader(), "b": loader()}, dataloader=[{"row": X, "kind": Y}], **hatches, **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_a_teacher_and_a_projection_head_are_not_taken_for_the_head():
+    def step(self, batch):
+        features = self.body(batch[0])
+        logits = self.head(features)
+        with torch.no_grad():
+            soft = self.teacher(features).softmax(1)
+        spread = (self.projection(features) - batch[0].repeat(1, 2)).square().mean()
+        return F.cross_entropy(logits, batch[1]) + 0.5 * F.cross_entropy(logits, soft) + spread
+
+    module = with_step(step)
+    module.teacher, module.projection = nn.Linear(HIDDEN, CLASSES), nn.Linear(HIDDEN, 16)
+    assert solve(module, loader(), **EXACT).heads == ("head",)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_of_two_tasks_the_named_head_gets_its_own_labels():
+    def step(self, batch):
+        features = self.body(batch[0])
+        return F.cross_entropy(self.head(features), batch[1]) + F.cross_entropy(self.parity(features), batch[2])
+
+    module = with_step(step)
+    module.parity = nn.Linear(HIDDEN, 2)
+    with pytest.raises(HeadInitError, match=r'`head` and `parity`\. Name one with head="head"'):
+        solve(module, loader(X, Y, Y % 2))
+    solve(module, loader(X, Y, Y % 2), head="parity", overwrite=True, **EXACT)
+    assert_exact_head(module.body, module.parity, X, Y % 2)
+
+
+@pytest.mark.parametrize(
+    ("module", "batches", "cause"),
+    [
+        (Toy, lambda: iter(loader()), "dataloader="),
+        (Toy, lambda: data.DataLoader(Stream(zip(X, Y, strict=True)), 16), "dataloader="),
+        (Toy, lambda: {"a": loader(), "b": loader()}, "several loaders"),
+        (Toy, lambda: loader(X, Y + 1), "out of range"),
+        (Toy, lambda: loader(X * torch.inf, Y), "NaN or infinite"),
+        (Toy, lambda: loader(X[:0], Y[:0]), "empty"),
+        (Toy, lambda: loader(X, (X[:, :4] > 0).float()), "Multi-hot"),
+        (lambda: with_step(lambda self, dataloader_iter: None), loader, "forward="),
+        (
+            lambda: with_step(lambda self, batch: F.mse_loss(self.logits(batch[0])[:, 0], batch[1]), outputs=1),
+            lambda: loader(X, Y.float()),
+            "regression",
+        ),
+    ],
+)
+def test_refusals(module, batches, cause):
+    module = module()
+    before = snapshot(module)
+    with pytest.raises(ValueError, match=cause):
+        solve(module, batches())
+    assert snapshot(module) == before

@@ -1,0 +1,83 @@
+"""Run as one of two nodes by test_distributed.py. Starting processes is slow, so they share all the scenarios."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils import data
+
+from rgc_lightning import RGCHeadInit, init_head
+from tests.toys import Toy, blobs, loader, network, trainer
+
+FIXED = {"ridge": 0.1, "norm_stats": "running", "max_samples": None}
+X, Y = blobs(101)
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(zip(X[self.rows], Y[self.rows], strict=True))
+
+
+class Gathering(Toy):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(torch.ones(1))
+        return super().training_step(batch, batch_idx)
+
+
+class LoadingEarly(Toy):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def fit(batches, module=Toy, options=FIXED, **settings):
+    torch.manual_seed(0)
+    model, callback = module(norm=True), RGCHeadInit(**options)
+    try:
+        trainer(callback, **settings).fit(model, batches)
+    except Exception as error:
+        return str(error)
+    return callback.report.rows, model.state_dict()
+
+
+def sharded():
+    torch.manual_seed(0)
+    model = network()
+    init_head(model, loader(X, Y, sampler=data.DistributedSampler(X)), **FIXED)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with torch.no_grad():
+        result = float((model.eval()(X).argmax(1) == Y).float().mean())
+    model.reshard()
+    try:
+        init_head(model, loader())
+    except ValueError as error:
+        return result, str(error)
+
+
+if __name__ == "__main__":
+    rank = int(os.environ["NODE_RANK"])
+    ddp = {"strategy": "ddp", "devices": 1, "num_nodes": 2}
+    own = {**ddp, "use_distributed_sampler": False}
+    uneven = slice(0, 80) if rank == 0 else slice(80, None)
+    results = {
+        "odd": fit(loader(X, Y, shuffle=True), **ddp),
+        "large": fit(loader(*blobs(9001, distance=0.5), batch_size=512), **ddp),
+        "subset": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), **ddp),
+        "subset loaded early": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), LoadingEarly, **ddp),
+        "own sampler": fit(loader(X, Y, sampler=data.DistributedSampler(X, 2, rank)), **own),
+        "own data": fit(loader(X[uneven], Y[uneven]), Gathering, **own),
+        "same stream": fit(data.DataLoader(Stream(slice(None)), 16), **ddp),
+        "empty shard": fit(data.DataLoader(Stream(slice(101 * rank)), 16), **ddp),
+        "defaults": fit(loader(X, Y), options={}, **ddp),
+        "trained": fit(loader(X, Y), options={}, max_epochs=2, **ddp),
+        "bad features": fit(loader(X * (torch.nan if rank else 1), Y), **own),
+        "bad label": fit(loader(X, Y.where(torch.arange(101) < 100, 9 * rank)), **own),
+        "sharded": sharded(),
+    }
+    torch.save(results, f"rank{rank}.pt")
+    dist.barrier()
