@@ -40,7 +40,9 @@ def _train(command: str, args: Sequence[str]) -> None:
 
 def _predict(command: str, args: Sequence[str]) -> None:
     parser = _checkpoint_parser(command)
-    parser.add_argument("--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders")
+    parser.add_argument(
+        "--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders"
+    )
     parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="default: %(default)s")
     parser.add_argument("--top_k", type=int, default=3, help="classes to give for each image; default: %(default)s")
     parser.add_argument("--data.batch_size", dest="batch_size", type=int, default=32, help="default: %(default)s")

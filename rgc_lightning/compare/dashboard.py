@@ -56,7 +56,7 @@ def save_dashboard(project: str | None = None) -> str:
     """Save the workspace to `project`, given as PROJECT or ENTITY/PROJECT, and return its link."""
     tracking.require("wandb_workspaces")
     if not tracking.is_logged_in():
-        raise PermissionError("W&B has no login. Run `wandb login`, then this command again; your runs are untouched.")
+        raise PermissionError("W&B has no login, or is offline. Run `wandb login` and try again; no run is affected.")
     import wandb
 
     entity, _, name = (project or tracking.DEFAULT_PROJECT).rpartition("/")

@@ -36,9 +36,10 @@ def compare(
     """
     seeds = list(dict.fromkeys(seeds or (0, 1, 2)))
     study = _Study(["--config", json.dumps(_DEFAULTS), *fit_args], output)
+    candidates: list[float | None] = list(lrs) or [None]
     results = []
     for arm in dict.fromkeys([BASELINE, "rgc", *arms]):
-        tried: dict[float | None, Curve] = {lr: study.curve(arm, lr, seeds[0]) for lr in lrs or [None]}
+        tried = {lr: study.curve(arm, lr, seeds[0]) for lr in candidates}
         best = max(tried, key=lambda lr: tried[lr][-1]["val/acc"])
         results.append(ArmRuns(arm, best, {seed: study.curve(arm, best, seed) for seed in seeds}))
 

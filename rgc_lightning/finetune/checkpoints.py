@@ -18,7 +18,7 @@ def check_format(checkpoint: dict[str, Any]) -> None:
     version = checkpoint.get(METADATA_KEY, {}).get("format_version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"The checkpoint has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade rgc-lightning."
+            f"The checkpoint has format {version}, but this release stops at {FORMAT_VERSION}. Upgrade rgc-lightning."
         )
 
 

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from timm.models import get_model_args
 from torch import Tensor, nn
-from torchmetrics import MetricCollection
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
@@ -212,12 +212,14 @@ class ImageClassifier(LightningModule):
             "preprocessing": asdict(self.preprocessing),
         }
         # The arguments that rebuild this network from the checkpoint alone, with no download.
-        rebuilt = {"num_classes": self.num_classes, "class_names": self.class_names, "pretrained": False}
-        rebuilt |= {"image_size": self.preprocessing.size, "weights": None}
+        rebuilt: dict[str, Any] = {"num_classes": self.num_classes, "class_names": self.class_names}
+        rebuilt |= {"pretrained": False, "image_size": self.preprocessing.size, "weights": None}
         if ":" in self.hparams["backbone"]:  # the architecture is named in a hub's or a folder's configuration
             arguments = get_model_args(self.outline).items()
             rebuilt["backbone"] = self.outline.pretrained_cfg["architecture"]
-            rebuilt["backbone_args"] = {key: value for key, value in arguments if key not in ("num_classes", "img_size")}
+            rebuilt["backbone_args"] = {
+                key: value for key, value in arguments if key not in ("num_classes", "img_size")
+            }
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = dict(self.hparams) | rebuilt
 
     @override
@@ -225,7 +227,9 @@ class ImageClassifier(LightningModule):
         check_format(checkpoint)
         saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["class_names"]
         if saved and self.class_names and saved != self.class_names:
-            raise ValueError("The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`.")
+            raise ValueError(
+                "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
+            )
         self.preprocessing = Preprocessing(**checkpoint[METADATA_KEY]["preprocessing"])
 
     def _build(self, num_classes: int) -> None:
@@ -244,16 +248,15 @@ class ImageClassifier(LightningModule):
                 parameter.requires_grad_(parameter in head)
         if settings["compile"]:
             self.network.compile()
-        accuracy = MetricCollection({"acc": MulticlassAccuracy(num_classes, average="micro", validate_args=False)})
-        self.metrics = nn.ModuleDict({f"{split}/": accuracy.clone(f"{split}/") for split in ("val", "test")})
+        self.accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+        self.mean_loss = MeanMetric(nan_strategy="disable")  # `sync_dist` rounds the row count of uneven ranks
         self.train(self.training)
 
     def _evaluate(self, split: str, images: Tensor, labels: Tensor) -> Tensor:
         logits = self(images).float()
-        metrics: Any = self.metrics[f"{split}/"]
-        metrics.update(logits, labels)
-        self.log_dict(metrics, prog_bar=True)
-        self.log(f"{split}/loss", F.cross_entropy(logits, labels), batch_size=len(labels), sync_dist=True)
+        self.accuracy.update(logits, labels)
+        self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
+        self.log_dict({f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss}, prog_bar=True)
         return logits
 
     def _loss_weights(self) -> Tensor | None:

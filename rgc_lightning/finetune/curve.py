@@ -12,7 +12,7 @@ SECONDS = "time/seconds"
 
 
 class ValidationCurve(Callback):
-    """Validates in full before the first step and after the last, and logs every validation against seconds as well as steps.
+    """Validates in full before the first step and after the last, and logs each validation against seconds too.
 
     The seconds run from fit start and leave validation out, so they hold the feature pass and the training steps.
 
@@ -53,7 +53,7 @@ class ValidationCurve(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if ends_last_epoch or trainer.global_step == trainer.max_steps:
-            # Lightning validates before it stops on request, but not when a step or epoch limit falls between two checks.
+            # Lightning validates before it stops on request, but not when a limit falls between two checks.
             trainer.should_stop, trainer.check_val_every_n_epoch = True, self._cadence and 1
 
     @override

@@ -40,12 +40,16 @@ class Evaluation(Callback):
         self._rows: list[Tensor] = []
 
     @override
-    def on_validation_batch_end(self, trainer: Trainer, module: LightningModule, logits: Any, batch: Any, *_: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: LightningModule, logits: Any, batch: Any, *_: Any
+    ) -> None:
         chances = logits.softmax(1)
         probability, predicted = chances.max(1)
         self._rows.append(torch.stack([predicted, probability, chances.gather(1, batch[1][:, None])[:, 0]], 1))
 
-    on_test_batch_end = on_validation_batch_end
+    @override
+    def on_test_batch_end(self, *args: Any) -> None:
+        self.on_validation_batch_end(*args)
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,7 +15,9 @@ def outline(backbone: str, arguments: dict[str, Any]) -> nn.Module:
     """Return the network without weights, to read its configuration and structure from."""
     if ":" not in backbone and not timm.is_model(backbone):
         close = difflib.get_close_matches(backbone, timm.list_models(), n=3)
-        raise ValueError(f"timm has no backbone {backbone!r}." + (f" Close to it: {', '.join(close)}." if close else ""))
+        raise ValueError(
+            f"timm has no backbone {backbone!r}." + (f" Close to it: {', '.join(close)}." if close else "")
+        )
     try:
         with torch.device("meta"):
             return timm.create_model(backbone, **arguments)
@@ -31,7 +33,7 @@ def create_network(backbone: str, pretrained: bool, weights: str | None, argumen
         network = timm.create_model(backbone, pretrained=True, pretrained_cfg_overlay=source, **arguments)
     else:
         raise FileNotFoundError(f"The weights file {weights} does not exist.")
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def head_names(network: Any) -> list[str]:

@@ -23,7 +23,7 @@ def default_learning_rate(network: nn.Module, optimizer: OptimizerName) -> float
     if optimizer == "sgd":
         return 0.03 if has_batch_norm else 0.001
     typical = torch.stack([each.detach().float().std() for each in network.parameters() if each.ndim > 1]).nanmedian()
-    return float(f"{float(typical) * (0.008 if has_batch_norm else 0.002):.1g}")
+    return float(f"{float(typical) * (0.012 if has_batch_norm else 0.003):.1g}")
 
 
 def parameter_groups(
@@ -31,7 +31,7 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Return timm's groups with their rates written in, because torch's schedulers ignore its `lr_scale`."""
     head = head_parameters(network)
-    exempt = getattr(network, "no_weight_decay", set)()
+    exempt: set[str] = getattr(network, "no_weight_decay", set)()
     merged: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for group in param_groups_layer_decay(network, weight_decay, exempt, layer_decay=layer_decay):
         for parameter in group["params"]:

@@ -52,7 +52,7 @@ class ImageDataModule(LightningDataModule):
         val_fraction: float = 0.2,
         split_seed: int = 0,
         augment: bool = True,
-        min_crop_area: float = 0.35,
+        min_crop_area: float = 0.6,
         flip: bool = True,
         images: str | Path | None = None,
         cache_dir: str | Path | None = None,
@@ -102,7 +102,7 @@ class ImageDataModule(LightningDataModule):
         if hasattr(module, "preprocessing_at"):
             return module.preprocessing_at(self.image_size)
         parts = () if module is None else module.modules()
-        config = next((part.pretrained_cfg for part in parts if hasattr(part, "pretrained_cfg")), {})
+        config: Any = next((part.pretrained_cfg for part in parts if hasattr(part, "pretrained_cfg")), {})
         return Preprocessing.from_timm(config, self.image_size)
 
     @cached_property
@@ -207,7 +207,9 @@ class ImageDataModule(LightningDataModule):
         """Return whether a checkpoint is loaded and this is not the data that it was split from."""
         if self._saved_split is None:
             return False
-        return 2 * sum(self._size_of(path) == size for path, size in self._saved_split.items()) <= len(self._saved_split)
+        return 2 * sum(self._size_of(path) == size for path, size in self._saved_split.items()) <= len(
+            self._saved_split
+        )
 
     def _samples_of(self, split: str) -> list[Sample]:
         given = {sample.split for sample in self.listing.samples}
@@ -239,7 +241,8 @@ class ImageDataModule(LightningDataModule):
         counts = Counter(sample.label for sample in dataset.samples)
         line = f"{split}: {len(dataset):,} images"
         if counts:
-            line += f" in {len(counts):,} classes, {min(counts.values()):,} to {max(counts.values()):,} of each"
+            extremes = " to ".join(f"{count:,}" for count in sorted({min(counts.values()), max(counts.values())}))
+            line += f" in {len(counts):,} classes, {extremes} of each"
             line += "; too large for the cache, so read from the files in each epoch" if streams else ""
         say(f"{line}.")
         if split == "train" and (empty := [name for name in self.class_names if name not in counts]):

@@ -17,7 +17,7 @@ def choose_validation(samples: list[Sample], fraction: float, seed: int) -> set[
     left = Counter(sample.label for sample in samples)
     wanted = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
 
-    chosen = set()
+    chosen: set[str] = set()
     for name in sorted(groups, key=lambda name: hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()):
         counts = Counter(sample.label for sample in groups[name])
         if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):

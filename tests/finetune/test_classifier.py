@@ -1,0 +1,106 @@
+import lightning as L
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from rgc_lightning import RGCHeadInit
+from rgc_lightning.finetune import ImageClassifier, ImageDataModule
+from rgc_lightning.finetune.curve import ValidationCurve
+from rgc_lightning.finetune.network import best_precision
+from tests.photos import photos
+from tests.toys import loader, trainer
+
+
+def train(*callbacks, backbone="test_resnet", settings=None, **options):
+    model, curve = ImageClassifier(backbone, pretrained=False, **options), ValidationCurve()
+    run = trainer(curve, RGCHeadInit(), *callbacks, **{"max_epochs": 2, **(settings or {})})
+    run.fit(model, ImageDataModule(photos("data"), 32, batch_size=8))
+    return model, curve.points
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backbone": "test_vit"},
+        {"optimizer": "sgd", "lr": 1e-3},
+        {"mixup": 0.2, "cutmix": 1.0},
+        {"class_weights": "balanced"},
+        {"ema": 0.999},
+        {"gated_hidden": 4, "gated_factors": 6},
+        {"settings": {"precision": "bf16-mixed"}},
+    ],
+)
+def test_options_start_and_end_with_a_working_model(options):
+    _, points = train(**options)
+    assert [point["step"] for point in points] == [0, 3, 6]
+    assert points[0]["val/acc"] == 1
+    assert points[-1]["val/acc"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({"max_steps": 4}, [0, 3, 4]), ({"max_epochs": 3, "check_val_every_n_epoch": 2}, [0, 6, 9])]
+)
+def test_the_last_step_is_validated_wherever_it_falls(settings, steps):
+    assert [point["step"] for point in train(settings=settings)[1]] == steps
+
+
+def test_layer_decay_and_the_multiplier_reach_the_optimiser_and_the_schedule_rises_then_falls():
+    seen = []
+
+    def record(run, module, optimizer):
+        rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
+        blocks = module.network.blocks
+        seen.append([rates[part.weight] for part in (blocks[0].mlp.fc1, blocks[1].mlp.fc1, module.network.head)])
+
+    hook = L.pytorch.callbacks.LambdaCallback(on_before_optimizer_step=record)
+    train(hook, backbone="test_vit", lr=1e-3, layer_decay=0.5, head_lr_multiplier=10, warmup=0.3)
+    assert all(first == pytest.approx(second / 2) for first, second, _ in seen)
+    assert [head for *_, head in seen] == pytest.approx([0.005, 0.01, 0.009045, 0.006545, 0.003455, 0.000955], rel=1e-3)
+
+
+@pytest.mark.parametrize(("option", "unchanged"), [("freeze_bn", "running"), ("freeze_backbone", "")])
+def test_frozen_parts_do_not_move(option, unchanged):
+    torch.manual_seed(1)
+    before = timm.create_model("test_resnet", num_classes=3).state_dict()
+    torch.manual_seed(1)
+    after = train(**{option: True})[0].network.state_dict()
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert "fc.weight" in moved
+    assert not [name for name in moved if unchanged in name and not name.startswith("fc.")]
+
+
+def test_the_default_rate_follows_the_size_of_local_weights():
+    weights, rates = timm.create_model("test_resnet").state_dict(), []
+    for factor in (1, 10):
+        save_file({name: factor * value for name, value in weights.items()}, "weights.safetensors")
+        model, _ = train(weights="weights.safetensors", settings={"max_epochs": 0})
+        assert torch.equal(model.network.conv1[0].weight, factor * weights["conv1.0.weight"])
+        rates.append(model.hparams.lr)
+    assert rates[1] == pytest.approx(10 * rates[0])
+
+
+def test_class_weights_weigh_the_loss():
+    images, labels = torch.randn(4, 3, 32, 32), torch.tensor([0, 0, 1, 1])
+    model = ImageClassifier("test_vit", 2, image_size=32, pretrained=False, class_weights=[1, 0], label_smoothing=0)
+    expected = torch.nn.functional.cross_entropy(model(images[:2]), labels[:2])
+    run = trainer(max_epochs=1)
+    run.fit(model, loader(images, labels))
+    torch.testing.assert_close(run.callback_metrics["train/loss"], expected)
+
+
+def test_a_checkpoint_carries_all_it_needs(monkeypatch):
+    model, _ = train(backbone="test_vit")
+    model.hparams.pretrained = True
+    model.trainer.save_checkpoint("model.ckpt")
+    stored = torch.load("model.ckpt", weights_only=True)["rgc_lightning"]
+    assert (stored["format_version"], stored["class_names"]) == (1, ["blue", "green", "red"])
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *args, **kwargs: pytest.fail("downloaded"))
+    images = torch.randn(2, 3, 32, 32)
+    for loaded in (ImageClassifier.load("model.ckpt"), ImageClassifier.load_from_checkpoint("model.ckpt")):
+        assert (loaded.class_names, loaded.preprocessing) == (model.class_names, model.preprocessing)
+        torch.testing.assert_close(loaded.eval()(images), model.eval()(images))
+
+
+def test_mobile_networks_stay_in_float32_on_a_cpu():
+    assert best_precision(ImageClassifier("mobilenetv3_small_100").outline, "cpu") == "32-true"

@@ -1,0 +1,129 @@
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from rgc_lightning.finetune import ImageDataModule
+from tests.photos import photo, photos
+
+
+def touch(*paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def listed(root="data", **settings):
+    return [tuple(sample) for sample in ImageDataModule(root, **settings).listing.samples]
+
+
+def test_system_litter_is_ignored_and_other_files_are_said():
+    touch("data/cat/a.JPG", "data/cat/more/b.webp", "data/cat/._a.jpg", "data/cat/Thumbs.db", "data/.DS_Store")
+    touch("data/__MACOSX/cat/a.jpg", "data/.ipynb_checkpoints/a.jpg", "data/notes/readme.txt", "data/loose.png")
+    Path("data/cat/loop").symlink_to(Path("data/cat").absolute())
+    data = ImageDataModule("data")
+    assert [sample.path for sample in data.listing.samples] == ["cat/a.JPG", "cat/more/b.webp"]
+    assert data.class_names == ["cat"]
+    assert data.listing.notes == ["Ignored, as not images in a class folder: 'notes/readme.txt', 'loose.png'."]
+
+
+def test_splits_are_recognised_and_labels_matched_by_name(capsys):
+    composed = unicodedata.normalize("NFC", "café")
+    for path in (
+        "Train/1",
+        "Train/10",
+        f"Train/{composed}",
+        "Validation/10",
+        f"Validation/{unicodedata.normalize('NFD', composed)}",
+    ):
+        photo(f"data/{path}/a.png")
+    Path("data/Train/2").mkdir()
+    data = ImageDataModule("data", 16)
+    assert data.class_names == ["1", "2", "10", composed]
+    assert data.dataset("train").targets.tolist() == [0, 2, 3]
+    assert data.dataset("val").targets.tolist() == [2, 3]
+    assert "no training image: '2'" in capsys.readouterr().out
+
+
+def test_a_class_may_be_called_train():
+    touch("data/train/a.png", "data/bus/a.png", "data/test/a.png")
+    assert ImageDataModule("data").class_names == ["bus", "test", "train"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        (["data/train/old/a.png", "data/bus/a.png"], "a split or a class"),
+        (["data/train/x/a.png", "data/val/x/a.png", "data/valid/x/a.png"], "same split"),
+        (["data/a.png", "data/labels.csv"], "labels.csv holds the labels"),
+        (["data/train/x/a.png", "data/val/X/a.png"], "classes that training does not: 'X'"),
+        (["data/x/a.png"], "None of the train images can be read"),
+        ([], "does not exist"),
+    ],
+)
+def test_unclear_folders_are_refused(paths, cause):
+    touch(*paths)
+    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+        [ImageDataModule("data").dataset(split) for split in ("val", "train")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\nimages/001.jpg,007\nimages/é 2.png,NA\n",
+        "\ufeffPath;Label\r\nimages\\001.jpg;007\r\n;\r\n\r\n./images/é 2.png;NA\r\n",
+        "sep=;\nMy photos;;\n File Name ; CLASS ;\n001.jpg ; 007;\né 2.png;NA;",
+        'id\tbreed\n001\t"007"\ne\u0301 2\tNA\n001\t007\n',
+        ',id,path,note,label\n0,5,images/é 2.png,,NA\n1,6,images/001.jpg,"a,\nb",007\n',
+    ],
+)
+def test_a_csv_as_people_save_it_reads_like_a_clean_one(text):
+    touch("data/images/001.jpg", "data/images/é 2.png")
+    Path("data/labels.csv").write_bytes(text.encode())
+    assert listed("data/labels.csv") == [("images/001.jpg", "007", None, None), ("images/é 2.png", "NA", None, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"a/1.png,cat\n", "no header"),
+        (b"path,label\n", "no rows"),
+        (b"path,label,label\na/1.png,cat,dog\n", "twice"),
+        (b"path,label\na/1.png,cat\n\nb/1.png,\n", "line 4: the label is empty"),
+        (b"path,label\na/1.png,cat,dog\n", "line 2: it has more cells"),
+        (b"path,label\na/1.png,cat\na/1.png,dog\n", "line 3: 'a/1.png' is listed before"),
+        (b"path,label,split\na/1.png,cat,fold1\n", "'fold1' is none of"),
+        (b"id,label\n1,cat\n", "could be any of 'a/1.png', 'b/1.png'"),
+        (b"id,label\n2,cat\n", "--data.images"),
+        ("path,label\na/1.png,café\n".encode("cp1252"), "CSV UTF-8"),
+    ],
+)
+def test_an_unclear_csv_is_refused_with_its_line(text, cause):
+    touch("a/1.png", "b/1.png")
+    Path("labels.csv").write_bytes(text)
+    with pytest.raises(ValueError, match=cause):
+        listed("labels.csv")
+
+
+def test_a_made_split_is_stratified_and_leaves_every_class_a_training_image():
+    touch(
+        *(
+            f"data/{name}/{number}.png"
+            for name, count in (("a", 50), ("b", 10), ("c", 2), ("d", 1))
+            for number in range(count)
+        )
+    )
+    samples = ImageDataModule("data").samples
+    assert Counter(sample.label for sample in samples if sample.split == "val") == {"a": 10, "b": 2, "c": 1}
+    assert samples != ImageDataModule("data", split_seed=1).samples
+
+
+def test_groups_stay_on_one_side_of_the_split():
+    paths = sorted(photos("data").glob("*/*"))
+    lines = [f"{path},{path.parent.name},shoot{index // 3}" for index, path in enumerate(paths)]
+    Path("labels.csv").write_text("\n".join(["path,label,group", *lines]))
+    samples = ImageDataModule("labels.csv").samples
+    train, val = ({sample.group for sample in samples if sample.split == split} for split in ("train", "val"))
+    assert val
+    assert not train & val
