@@ -1,0 +1,58 @@
+"""What the benchmarks share: timing, and a results file that is saved as it grows."""
+
+import json
+import logging
+import os
+import platform
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def hardware():
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = [line.split(":")[1].strip() for line in info.open() if "model name" in line] if info.exists() else []
+    return f"{names[0] if names else platform.processor()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def record(benchmark, case, **figures):
+    """Print `figures` and merge them into results/`benchmark`.json under this hardware."""
+    path = RESULTS / f"{benchmark}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    rounded = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in figures.items()}
+    results.setdefault(hardware(), {})[case] = rounded
+    RESULTS.mkdir(exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"{case}: {rounded}", flush=True)
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def race(repeats=3, **contenders):
+    """Run the contenders in turn, `repeats` times, and return each one's best seconds and last result."""
+    seconds, results = {}, {}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            started = now()
+            results[name] = contender()
+            seconds[name] = min(seconds.get(name, float("inf")), now() - started)
+    return seconds, results
+
+
+def quiet_trainer(**settings):
+    import lightning as L
+
+    warnings.filterwarnings("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(**{"devices": 1, "num_sanity_val_steps": 0, **off, **settings})
