@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.nn import functional as F
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
@@ -33,6 +34,7 @@ class GatedSoftmaxClassifier(LightningModule):
         pretrain_steps: Steps of RBM pretraining, which needs inputs between 0 and 1. 0 turns it off.
         pretrain_lr: AdamW's learning rate in pretraining.
         pretrain_weight_decay: AdamW's weight decay in pretraining.
+        pretrain_persistent: Persistent contrastive divergence, or CD-1.
         optimizer: "adamw" and "sgd" follow a cosine schedule. "lbfgs" needs the training set as one batch, and makes
             up to 20 iterations an epoch.
         lr: The peak learning rate. L-BFGS finds its own by line search.
@@ -54,6 +56,7 @@ class GatedSoftmaxClassifier(LightningModule):
         pretrain_steps: int = 0,
         pretrain_lr: float = 3e-3,
         pretrain_weight_decay: float = 1.0,
+        pretrain_persistent: bool = True,
         optimizer: OptimizerName = "adamw",
         lr: float = 1e-2,
         weight_decay: float = 0.0,
@@ -148,12 +151,12 @@ class GatedSoftmaxClassifier(LightningModule):
             self.mean.copy_(rows.mean(dim=0))
         if (steps := self.hparams["pretrain_steps"]) > 0:
             rank_zero_info(f"Pretraining {self.layer.num_classes} RBMs on {len(rows)} rows for {steps} steps.")
-            lr, weight_decay = self.hparams["pretrain_lr"], self.hparams["pretrain_weight_decay"]
-            pretrain_rbms(self.layer, rows, labels, steps, lr, weight_decay, self.mean)
+            options = {name: self.hparams[f"pretrain_{name}"] for name in ("lr", "weight_decay", "persistent")}
+            pretrain_rbms(self.layer, rows, labels, steps, center=self.mean, **options)
             # Each rank drew its own samples, and DDP keeps weights equal only if they start equal.
             self.layer.load_state_dict(self.trainer.strategy.broadcast(self.layer.state_dict()))
 
-    def _evaluate(self, batch: tuple[Tensor, Tensor], stage: str, accuracy: MulticlassAccuracy) -> None:
+    def _evaluate(self, batch: tuple[Tensor, Tensor], stage: str, accuracy: Metric) -> None:
         inputs, labels = batch
         logits = self(inputs)
         self.log(f"{stage}/loss", self._loss(logits, labels), batch_size=len(labels), sync_dist=True)

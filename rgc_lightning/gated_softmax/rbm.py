@@ -22,9 +22,10 @@ def pretrain_rbms(
     steps: int,
     lr: float = 3e-3,
     weight_decay: float = 1.0,
+    persistent: bool = True,
     center: Tensor | float = 0.0,
 ) -> None:
-    """Fit one RBM to each class by persistent contrastive divergence, and write them into `layer`.
+    """Fit one RBM to each class by contrastive divergence, and write them into `layer`.
 
     The RBMs start from the layer's gates and hidden biases. A factored layer receives their best fit at its rank.
 
@@ -34,6 +35,7 @@ def pretrain_rbms(
         labels: [N], with every class present.
         steps: AdamW steps. The learning rate `lr` falls to zero over the second half.
         weight_decay: AdamW's decay of the RBMs' weights.
+        persistent: Whether the Gibbs chains run on from step to step, or restart from the data (CD-1).
         center: What the caller subtracts from the pixels before calling the layer, [D] or a number.
     """
     if not 0 <= pixels.min() <= pixels.max() <= 1:
@@ -48,8 +50,8 @@ def pretrain_rbms(
     gates = layer.gate_weights().to(torch.float32, copy=True)  # [C, K, D]
     hidden_bias = layer.hidden_bias[:, None].to(torch.float32, copy=True)  # [C, 1, K]
     visible_bias = pixels.float().mean(dim=0).logit(eps=0.01).repeat(layer.num_classes, 1, 1)  # [C, 1, D]
-    groups = [{"params": [gates], "weight_decay": weight_decay}, {"params": [hidden_bias, visible_bias]}]
-    optimizer = torch.optim.AdamW(groups, lr=lr, weight_decay=0.0, fused=True)
+    optimizer = torch.optim.AdamW([gates], lr=lr, weight_decay=weight_decay, fused=True)
+    optimizer.add_param_group({"params": [hidden_bias, visible_bias], "weight_decay": 0.0})
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / max(steps, 1))))
 
     def draw() -> Tensor:
@@ -63,7 +65,8 @@ def pretrain_rbms(
     for _ in range(steps):
         data = draw()
         data_hidden = infer(data)
-        chain = (_sample(torch.baddbmm(visible_bias, _sample(chain_hidden), gates).sigmoid()) - center).float()
+        hidden = _sample(chain_hidden if persistent else data_hidden)
+        chain = (_sample(torch.baddbmm(visible_bias, hidden, gates).sigmoid()) - center).float()
         chain_hidden = infer(chain)
         # The gradient of the negative log-likelihood: the model's statistics minus the data's.
         gates.grad = torch.cat([chain_hidden, -data_hidden], dim=1).mT @ torch.cat([chain, data], dim=1)

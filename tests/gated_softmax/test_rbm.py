@@ -7,11 +7,13 @@ from rgc_lightning.gated_softmax.factorize import factorize
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
 
 
-@pytest.mark.parametrize(("factors", "center"), [(None, 0.0), (None, 0.2), (14, 0.2)])
-def test_the_rbms_alone_classify_unseen_rows(bars, factors, center):
+@pytest.mark.parametrize(("factors", "center", "persistent"), [(None, 0.0, True), (None, 0.2, False), (14, 0.2, True)])
+def test_the_rbms_alone_classify_unseen_rows(bars, factors, center, persistent):
     pixels, labels = bars
     layer = GatedSoftmax(36, 2, hidden=10, factors=factors)
-    pretrain_rbms(layer, pixels[:96], labels[:96], steps=200, lr=0.05, weight_decay=0.1, center=center)
+    pretrain_rbms(
+        layer, pixels[:96], labels[:96], steps=200, lr=0.05, weight_decay=0.1, persistent=persistent, center=center
+    )
     assert torch.equal(layer(pixels[96:] - center).argmax(dim=1), labels[96:])
 
 
