@@ -21,6 +21,10 @@ def assert_model_follows_its_head(model, size, channels=3):
         if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.affine:
             norm.weight.uniform_(0.5, 1.5)
             norm.bias.normal_(0, 0.2)
+    # Layer scales that start near zero would leave an untrained network's features the same for every image.
+    for name, scale in model.named_parameters():
+        if "gamma" in name and scale.abs().max() < 1e-3:
+            scale.fill_(0.1)
     # A first pass in training mode gives them running statistics, without which a deep untrained network has no signal.
     init_head(model.train(), [(images, labels)], ridge=1, overwrite=True, verbose=False)
     for targets in ((labels + 1) % 3, labels):

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities.core.overrides import is_overridden
 
 from rgc_lightning.heads import HeadInitError
-from rgc_lightning.heads.loaders import plain_loader
+from rgc_lightning.heads.loaders import length_of, plain_loader
 
 
 def training_loader(trainer: Trainer) -> Any:
@@ -34,10 +34,8 @@ def training_rows(trainer: Trainer, loader: Any) -> tuple[float, float]:
     if plain is None or not batch_size or not will_train(trainer):
         return math.inf, math.inf
     step_rows = batch_size * trainer.world_size
-    try:
-        epoch_rows: float = len(plain) * (step_rows if hasattr(plain.sampler, "num_replicas") else batch_size)
-    except TypeError:
-        epoch_rows = math.inf
+    batch_rows = step_rows if hasattr(plain.sampler, "num_replicas") else batch_size
+    epoch_rows = (length_of(plain) or math.inf) * batch_rows
 
     limit = trainer.limit_train_batches
     limited_rows = limit * step_rows if isinstance(limit, int) else max(step_rows, limit * epoch_rows)

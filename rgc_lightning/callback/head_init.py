@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -19,12 +21,13 @@ from rgc_lightning.callback.steps import runners_for
 from rgc_lightning.gaussian.fit import Calibration, Priors, Solver
 from rgc_lightning.heads import HeadInitError, HeadReport
 from rgc_lightning.heads.core import solve_heads
+from rgc_lightning.heads.feature_pass import fingerprint
 from rgc_lightning.heads.layers import named_modules
 from rgc_lightning.heads.norms import training_norms
 from rgc_lightning.heads.options import NormStats, Options
 from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.sampling import row_limit
-from rgc_lightning.heads.state import Change, isolated_randomness
+from rgc_lightning.heads.state import Change, isolated_randomness, restoring
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -98,8 +101,9 @@ class RGCHeadInit(Callback):
         self._heads: list[str] = []
         self._resumed = False
         self._postponed = False
-        # Until the first step: the change, and which norm layers were training when it was solved.
-        self._provisional: tuple[Change, list[Any]] | None = None
+        self._unhook = ExitStack()
+        # Until the first step: the change, and the norm modes and weights under which it was solved.
+        self._provisional: tuple[Change, tuple[Any, ...]] | None = None
         self._matched_groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     @property
@@ -145,11 +149,15 @@ class RGCHeadInit(Callback):
                 self._solve(trainer, pl_module)
             except HeadInitError:
                 raise
-            except Exception:
-                # The loader or the step may need what the module sets up later. If not, the error comes back then.
-                self._postponed = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
+            except Exception as error:
+                # The loader or the step may need something that is set up later. If not, the error comes back then.
+                early = isinstance(error, AttributeError | TypeError) or any(
+                    overrides(pl_module, h) for h in _LATE_HOOKS
+                )
+                self._postponed = any(_ranks(trainer).gather(early))
                 if not self._postponed:
                     raise
+                _say(trainer, f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -160,18 +168,17 @@ class RGCHeadInit(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._provisional is None and not self._postponed:
             return
-        # The module's own hook runs after every callback's, and is the last place where BatchNorm can be frozen.
-        attributes, hook = vars(pl_module), pl_module.on_train_batch_start
-        displaced = {name: attributes[name] for name in ("on_train_batch_start",) if name in attributes}
+        # The module's own hook runs after every callback's, and is the last that can freeze BatchNorm or load weights.
+        hook = pl_module.on_train_batch_start
 
         def hook_then_settle(batch: Any, batch_idx: int) -> int | None:
-            del attributes["on_train_batch_start"]
-            attributes.update(displaced)
+            self._unhook.close()
+            before = fingerprint(batch)
             response = hook(batch, batch_idx)
-            self._settle(trainer, pl_module)
+            self._settle(trainer, pl_module, batch_hook=fingerprint(batch) != before)
             return response
 
-        attributes["on_train_batch_start"] = hook_then_settle
+        self._unhook.enter_context(patch.object(pl_module, "on_train_batch_start", hook_then_settle))
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -191,13 +198,17 @@ class RGCHeadInit(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._unhook.close()
         if trainer.state.fn == "fit":
             self._remember_heads(pl_module)
 
-    def _solve(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks, options = Ranks(distributed=trainer.world_size > 1), self.options
+    def _solve(self, trainer: Trainer, module: LightningModule, batch_hook: bool = False) -> None:
+        ranks, options = _ranks(trainer), self.options
         own_loader = self.dataloader is not None
-        with isolated_randomness(module.device):
+        # A manually optimised step may move its schedulers before it reaches the loss.
+        schedules = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
+        schedules += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        with isolated_randomness(module.device), restoring(schedules):
             loader: Any = self.dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
             rows, epoch_limit = training_rows(trainer, loader)
             if options.max_samples == "auto" and epoch_limit < (row_limit("auto", 0, rows) or math.inf):
@@ -207,11 +218,11 @@ class RGCHeadInit(Callback):
             report, change = solve_heads(
                 module,
                 loader,
-                runners_for(trainer, module, options, own_loader),
+                runners_for(trainer, module, options, own_loader, batch_hook),
                 options,
                 ranks,
                 training_rows=rows,
-                same_on_all_ranks=lightning_shards(trainer),
+                same_on_all_ranks=lightning_shards(trainer) and not own_loader,
                 progress=trainer.progress_bar_callback is not None,
             )
         change = Change(change.values | values_for_averages(trainer, module, change.values))
@@ -223,18 +234,21 @@ class RGCHeadInit(Callback):
             change.revert()
             self._heads = []
             raise
-        self._provisional = change, training_norms(module)
+        self._provisional = change, self._conditions(module)
 
-    def _settle(self, trainer: Trainer, module: LightningModule) -> None:
-        """Solve now if that had to wait, or again if norm layers have changed their mode since."""
-        provisional, postponed = self._provisional, self._postponed
+    def _settle(self, trainer: Trainer, module: LightningModule, batch_hook: bool = False) -> None:
+        """Solve now if that had to wait, or again if a hook has changed what the head will be given."""
+        provisional, needed = self._provisional, self._postponed or batch_hook
         self._postponed = False
-        stale = provisional and self.options.norm_stats == "auto" and provisional[1] != training_norms(module)
-        if any(Ranks(distributed=trainer.world_size > 1).gather(bool(postponed or stale))):
+        if any(_ranks(trainer).gather(bool(needed or (provisional and provisional[1] != self._conditions(module))))):
             if provisional:
-                provisional[0].revert()
-            self._solve(trainer, module)
+                provisional[0].withdraw()
+            self._solve(trainer, module, batch_hook)
         self._provisional = None
+
+    def _conditions(self, module: LightningModule) -> tuple[Any, ...]:
+        norms = training_norms(module) if self.options.norm_stats == "auto" else []
+        return norms, fingerprint([each.detach().sum(dtype=torch.float32) for each in module.parameters()])
 
     def _skipped(self, reason: str) -> HeadReport:
         return HeadReport(status="skipped", heads=tuple(self._heads), notes=(reason,))
@@ -242,8 +256,7 @@ class RGCHeadInit(Callback):
     def _publish(self, trainer: Trainer, report: HeadReport) -> None:
         self._disable_multiplier(trainer, trainer.lightning_module)
         self.report = report
-        if trainer.is_global_zero:
-            tqdm.write(str(report))
+        _say(trainer, str(report))
         if report.status != "skipped":
             for logger in trainer.loggers:
                 logger.log_metrics(report.metrics(), step=trainer.global_step)
@@ -273,3 +286,12 @@ class RGCHeadInit(Callback):
         self._matched_groups = [
             pair for optimizer in trainer.optimizers for pair in match_backbone_rate(optimizer, schedulers, head, block)
         ]
+
+
+def _ranks(trainer: Trainer) -> Ranks:
+    return Ranks(distributed=trainer.world_size > 1)
+
+
+def _say(trainer: Trainer, message: str) -> None:
+    if trainer.is_global_zero:
+        tqdm.write(message)

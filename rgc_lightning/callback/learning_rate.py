@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -30,6 +31,10 @@ def match_backbone_rate(
     targets = [index for index, held in enumerate(members) if held & head and held <= block]
     sources = [index for index, held in enumerate(members) if held - block]
     if not targets or not sources:
+        if len({float(group["lr"]) for group in groups}) > 1 and any(held & head for held in members):
+            rank_zero_warn(
+                "The head shares its parameter group with other layers, so its learning rate stays as it is."
+            )
         return []
     rates = {tuple(float(groups[index].get(key, 0)) for key in _GROUP_KEYS) for index in sources}
     if len(rates) > 1:
@@ -62,7 +67,7 @@ def _fresh(value: Any) -> Any:
 
 
 def head_block(modules: dict[str, nn.Module], name: str) -> nn.Module:
-    """Return the outermost module around the layer `name` that is named like a head, such as a Sequential `fc`."""
-    parts = name.split(".")
-    depth = next((index for index, part in enumerate(parts) if _HEAD_NAME.search(part)), len(parts) - 1)
-    return modules[".".join(parts[: depth + 1])]
+    """Return the outermost module around the layer `name` that is named like a head, and is not the whole network."""
+    parts, everything = name.split("."), len(list(modules[""].parameters()))
+    around = [modules[".".join(parts[: depth + 1])] for depth, part in enumerate(parts) if _HEAD_NAME.search(part)]
+    return next((block for block in around if len(list(block.parameters())) < everything), modules[name])

@@ -1,42 +1,51 @@
 """Take a batch through a LightningModule the way that training will, but without training."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from rgc_lightning.callback.data import overrides
 from rgc_lightning.heads import HeadInitError
-from rgc_lightning.heads.find import auxiliary_layers
+from rgc_lightning.heads.loss import stop_at_backward
 from rgc_lightning.heads.options import Options
 from rgc_lightning.heads.plain import probe_step
 from rgc_lightning.heads.trace import Runner
 
+_RANDOM_LAYER = re.compile("Drop|StochasticDepth")
+_Step = Callable[[Any, int, Tensor], Tensor | None]
 
-def runners_for(trainer: Trainer, module: LightningModule, options: Options, own_loader: bool) -> list[Runner]:
-    """Return the ways to run `module`, best first. `own_loader` says that the batches are not training's."""
+
+def runners_for(
+    trainer: Trainer, module: LightningModule, options: Options, own_loader: bool, batch_hook: bool
+) -> list[Runner]:
+    """Return the ways to run `module`, best first.
+
+    `own_loader` says that the batches are not training's, and `batch_hook` that `on_train_batch_start` writes to them.
+    """
 
     def prepare(batch: Any) -> Any:
         datamodule = trainer.datamodule  # type: ignore[attr-defined]
         owner = datamodule if overrides(datamodule, "on_before_batch_transfer", "LightningDataModule") else module
         batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        return trainer.strategy.batch_to_device(batch, module.device)
+        batch = trainer.strategy.batch_to_device(batch, module.device)
+        if batch_hook:
+            module.on_train_batch_start(batch, 0)
+        return batch
 
-    def forward(batch: Any, labels: Tensor) -> Tensor:
+    def forward(batch: Any, position: int, labels: Tensor) -> Tensor:
         with trainer.precision_plugin.train_step_context():
-            return probe_step(module, options)(batch, labels)
+            return probe_step(module, options)(batch, position, labels)
 
     if options.forward is not None:
         return [Runner(prepare, forward, "probe")]
     step = _training_step(trainer, module)
-    runners = [Runner(prepare, step, "real")]
-    if own_loader or auxiliary_layers(module):
-        note = "`training_step` could not reach its loss in the pass, so the labels are the batch's own."
+    runners = [Runner(prepare, step, "real"), Runner(prepare, _in_training_mode(step, module), "real")]
+    if own_loader:
+        note = "`training_step` fails on these batches after the head, so any mixing inside it went unseen."
         runners.append(Runner(prepare, step, "unusable", note))
     if own_loader and overrides(module, "forward"):
         note = "`training_step` does not accept these batches, so they went straight to `forward`."
@@ -44,20 +53,7 @@ def runners_for(trainer: Trainer, module: LightningModule, options: Options, own
     return runners
 
 
-class _Backward(BaseException):
-    """Carries the loss out of a manually optimised step before any optimiser or scheduler moves."""
-
-
-def _stop_at_backward(loss: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
-    raise _Backward(loss)
-
-
-class _StopAtBackward(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_stop_at_backward if func is torch.Tensor.backward else func)(*args, **(kwargs or {}))
-
-
-def _training_step(trainer: Trainer, module: LightningModule) -> Callable[[Any, Tensor], Tensor | None]:
+def _training_step(trainer: Trainer, module: LightningModule) -> _Step:
     parameters = inspect.signature(module.training_step).parameters
     if "dataloader_iter" in parameters:
         raise HeadInitError(
@@ -66,24 +62,36 @@ def _training_step(trainer: Trainer, module: LightningModule) -> Callable[[Any, 
         )
     takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
     loggers = [part for part in module.modules() if hasattr(part, "log_dict")]
-    calls = 0
 
-    def step(batch: Any, labels: Tensor) -> Tensor | None:
-        nonlocal calls
+    def step(batch: Any, position: int, labels: Tensor) -> Tensor | None:
         # The pass puts every module's attributes back, these among them.
         for part in loggers:
-            vars(part).update(log=_discard, log_dict=_discard, manual_backward=_stop_at_backward)
-        # The first batch runs twice, to find the head and then to be read.
-        index, calls = max(0, calls - 1), calls + 1
-        guard = nullcontext() if module.automatic_optimization else _StopAtBackward()
-        try:
-            with trainer.precision_plugin.train_step_context(), guard:
-                output = module.training_step(batch, index) if takes_index else module.training_step(batch)
-        except _Backward as stop:
-            output = stop.args[0]
+            vars(part).update(log=_discard, log_dict=_discard, manual_backward=stop_at_backward)
+        with trainer.precision_plugin.train_step_context():
+            output = module.training_step(batch, position) if takes_index else module.training_step(batch)
         return output.get("loss") if isinstance(output, Mapping) else output
 
     return step
+
+
+def _in_training_mode(step: _Step, module: LightningModule) -> _Step:
+    """Wrap `step` for a model whose outputs differ in training, such as one with auxiliary or distillation heads."""
+    training = [
+        part
+        for part in module.modules()
+        if part.training and not hasattr(part, "running_mean") and not _RANDOM_LAYER.search(type(part).__name__)
+    ]
+
+    def step_in_training_mode(*args: Any) -> Tensor | None:
+        for part in training:
+            part.training = True
+        try:
+            return step(*args)
+        finally:
+            for part in training:
+                part.training = False
+
+    return step_in_training_mode
 
 
 def _discard(*args: Any, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ def fit_scale(logits: Tensor, labels: Tensor, log_priors: Tensor, smoothing: flo
 
 
 def predictive_scale(logits: Tensor, labels: Tensor, log_priors: Tensor) -> float:
-    """Return the scale that calibrates `logits`. One pseudo-error, as in Platt scaling, bounds it if no row is wrong."""
+    """Return the scale that calibrates `logits`. One pseudo-error, as in Platt scaling, keeps it bounded."""
     return fit_scale(logits, labels, log_priors, 1 / (len(labels) + 2))
 
 

@@ -11,8 +11,15 @@ from torch import Tensor, nn
 from rgc_lightning.gaussian import LinearHead, Solution, fit_head
 from rgc_lightning.heads.errors import HeadInitError
 from rgc_lightning.heads.feature_pass import FeaturePass
-from rgc_lightning.heads.find import auxiliary_layers
-from rgc_lightning.heads.layers import check_model, classes_of, fit_outputs, layers_of, outputs_of, values_for
+from rgc_lightning.heads.layers import (
+    check_model,
+    classes_of,
+    fit_outputs,
+    is_auxiliary,
+    layers_of,
+    outputs_of,
+    values_for,
+)
 from rgc_lightning.heads.loaders import private_batches
 from rgc_lightning.heads.norms import RunningStatistics, set_eval, training_norms
 from rgc_lightning.heads.options import Options
@@ -20,7 +27,7 @@ from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.reference import reference_heads
 from rgc_lightning.heads.report import HeadReport
 from rgc_lightning.heads.sampling import row_limit
-from rgc_lightning.heads.state import Change, preserved
+from rgc_lightning.heads.state import Change, device_of, isolated_randomness, preserved
 from rgc_lightning.heads.trace import Runner
 from rgc_lightning.heads.trained import is_trained
 
@@ -47,8 +54,9 @@ def solve_heads(
     # The rows are chosen before the head is known, and the last layer is nearly always the head.
     likely_classes = max(map(classes_of, list(layers_of(model).values())[-1:]), default=2)
     limit = row_limit(options.max_samples, likely_classes, training_rows)
+    data = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
 
-    with torch.inference_mode(False), preserved(model):
+    with torch.inference_mode(False), isolated_randomness(device_of(model), *data), preserved(model):
         set_eval(model)
         running = RunningStatistics(model, norms)
         batches = ranks.own(lambda: private_batches(loader, limit, ranks, same_on_all_ranks))
@@ -69,6 +77,8 @@ def solve_heads(
 
         def solve(name: str) -> Solution:
             solution = fit_head(summaries[name], options, references.get(name), bias=heads[name].bias is not None)
+            if options.calibration in ("auto", "predictive"):
+                solution = _suit_the_loss(solution, features, name)
             return solution._replace(head=LinearHead(*(part.cpu() for part in solution.head)))
 
         solutions = ranks.first(lambda: {name: solve(name) for name in heads})
@@ -87,24 +97,12 @@ def _describe(model: nn.Module, features: FeaturePass, uses_batch_statistics: bo
     """Return what is known before the solve, or raise if the rows cannot give a right head."""
     name, head = next(iter(features.heads.items()))
     counts = features.summaries[name].statistics.counts
-    rows = int(counts.sum())
-    if rows == 0:
-        raise HeadInitError("No row is left to solve the head from: every label is ignored.")
-    if uses_batch_statistics and features.came_sorted_by_class():
-        raise HeadInitError(
-            "The batches come sorted by class, so BatchNorm would subtract each class's mean. Shuffle them, or pass "
-            'norm_stats="running".'
-        )
     notes = [features.runner.note] if features.runner.note else []
-    if features.relabelled_rows:
-        notes.append(
-            f"The loss mixed or changed the labels of {features.relabelled_rows:,} rows, as mixup does; each was "
-            "counted under the class that the loss weights most."
-        )
+    notes += features.audit.conclude(counts, uses_batch_statistics)
     unsolved = [
         f"`{name}`"
-        for name, layer in auxiliary_layers(model).items()
-        if outputs_of(layer) == outputs_of(head) and name not in features.heads
+        for name, layer in layers_of(model).items()
+        if is_auxiliary(name) and outputs_of(layer) == outputs_of(head) and name not in features.heads
     ]
     if unsolved:
         notes.append(f"Auxiliary heads keep their weights: {', '.join(unsolved)}.")
@@ -112,11 +110,20 @@ def _describe(model: nn.Module, features: FeaturePass, uses_batch_statistics: bo
     return HeadReport(
         status="solved",
         heads=tuple(features.heads),
-        rows=rows,
+        rows=int(counts.sum()),
         classes=len(counts),
         absent_classes=absent,
         notes=tuple(notes),
     )
+
+
+def _suit_the_loss(solution: Solution, features: FeaturePass, name: str) -> Solution:
+    """Allow for what lies between the head and the loss: a temperature, or sigmoids in place of the softmax."""
+    head = solution.head
+    if features.one_against_rest and features.heads[name].bias is not None:
+        # Where the exponentials sum to 1, the sigmoids are near the softmax.
+        head = head._replace(bias=head.bias - head.logits(features.summaries[name].sample.features).logsumexp(1).mean())
+    return solution._replace(head=head.scaled(1 / features.gain), scale=solution.scale / features.gain)
 
 
 def _verify(features: FeaturePass, values: dict[Tensor, Tensor], solutions: dict[str, Solution]) -> None:

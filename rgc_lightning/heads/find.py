@@ -1,37 +1,40 @@
 """Which layers are the head. It goes by what runs and reaches the loss, not by names or by order of definition."""
 
 import difflib
-from typing import Any
 
 from torch import Tensor, nn
 
 from rgc_lightning.heads.errors import HeadInitError
-from rgc_lightning.heads.labels import check_range, pulled_classes
+from rgc_lightning.heads.labels import check_range, read_pull
 from rgc_lightning.heads.layers import (
     Layer,
     check_writable,
     classes_of,
+    is_auxiliary,
     is_within,
     layers_of,
     named_modules,
     outputs_of,
 )
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.trace import Runner, Trace, trace_to_layers, trace_to_loss
+from rgc_lightning.heads.trace import Batch, Runner, Trace, trace_to_layers, trace_to_loss
 
 
-def find_heads(model: nn.Module, runner: Runner, batch: Any, labels: Tensor, options: Options) -> list[str]:
-    """Return the names of the head layers, from one prepared `batch`."""
-    layers = _candidates(model, options.head_names)
+def find_heads(model: nn.Module, runner: Runner, batch: Batch, options: Options) -> list[str]:
+    """Return the names of the head layers, auxiliary ones last."""
+    layers, labels = _candidates(model, options.head_names), batch.labels
     if runner.loss == "unusable":
         trace = Trace()
-        heads = _last_to_run(runner, batch, labels, layers, trace, len(options.head_names) or 1)
+        heads = _last_to_run(model, runner, batch, layers, trace)
+        heads = [name for name in trace.features if name in heads or name in options.head_names]
     else:
-        trace = trace_to_loss(runner, batch, labels, layers, options.ignore_index)
+        trace = trace_to_loss(runner, batch, layers, options.ignore_index)
         heads = [name for name, found in trace.gradients.items() if _acts_as_logits(found, labels, runner)]
     if not heads:
         raise _explain_absence(trace, layers, labels, options)
-    if len(heads) > max(1, len(options.head_names)) and not _share_an_owner(model, heads):
+    if sum(not is_auxiliary(name) for name in heads) > max(1, len(options.head_names)) and not _share_an_owner(
+        model, heads
+    ):
         raise HeadInitError(
             f"Found {len(heads)} candidate heads, {' and '.join(f'`{name}`' for name in heads)}. "
             f'Name one with head="{heads[0]}", or pass a list to solve each on its own input.'
@@ -48,16 +51,7 @@ def find_heads(model: nn.Module, runner: Runner, batch: Any, labels: Tensor, opt
                 f"The head `{name}` runs {trace.calls[name]} times on one batch, so its rows cannot be paired with the "
                 "labels. Pass forward=, a function from the model and a batch to logits that calls it once."
             )
-    return heads
-
-
-def auxiliary_layers(model: nn.Module) -> dict[str, Layer]:
-    """Return the layers of auxiliary classifiers, such as GoogLeNet's, which only run in training mode."""
-    return {
-        name: layer
-        for name, layer in layers_of(model).items()
-        if any(part.lower().startswith("aux") for part in name.split("."))
-    }
+    return sorted(heads, key=is_auxiliary)
 
 
 def _candidates(model: nn.Module, names: list[str]) -> dict[str, Layer]:
@@ -79,24 +73,31 @@ def _acts_as_logits(gradient: Tensor, labels: Tensor, runner: Runner) -> bool:
     """Return whether the loss pulls most rows towards their class. On a hidden layer it pulls every which way."""
     if len(gradient) != len(labels):
         return False
-    classes, pulls = pulled_classes(gradient)
+    classes, pulls, _ = read_pull(gradient)
     explained = classes == labels.to(classes.device)
     if runner.loss == "real":
         explained |= pulls <= 2  # the step may mix or renumber the labels
     return bool(2 * (explained & (pulls > 0)).sum() > (pulls > 0).sum())
 
 
-def _last_to_run(
-    runner: Runner, batch: Any, labels: Tensor, layers: dict[str, Layer], trace: Trace, count: int
-) -> list[str]:
-    """Return the last `count` layers to run, in a step that is allowed to fail after them."""
+def _last_to_run(model: nn.Module, runner: Runner, batch: Batch, layers: dict[str, Layer], trace: Trace) -> list[str]:
+    """Return the last layer to run and its sibling heads, in a step that is allowed to fail after them."""
     try:
-        trace_to_layers(runner, batch, labels, layers, trace)
+        trace_to_layers(runner, batch, layers, trace)
     except Exception:
-        main_layers = [name for name in layers if "aux" not in name.lower()]
-        if not main_layers or main_layers[-1] not in trace.calls:
+        if [name for name in layers if not is_auxiliary(name)][-1:] != list(trace.calls)[-1:]:
             raise
-    return [name for name in list(trace.calls)[-count:] if name in trace.features]
+    last = list(trace.calls)[-1:]
+    return [
+        name
+        for name in trace.features
+        if name in last
+        or (
+            outputs_of(layers[name]) == outputs_of(layers[last[0]])
+            and ("head" in name or "classifier" in name)
+            and _share_an_owner(model, [name, *last])
+        )
+    ]
 
 
 def _share_an_owner(model: nn.Module, names: list[str]) -> bool:

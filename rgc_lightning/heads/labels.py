@@ -1,7 +1,7 @@
 """Class labels, from a batch and from the gradient of a loss."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,11 +50,20 @@ def check_range(labels: Tensor, num_classes: int, ignore_index: int) -> None:
         )
 
 
-def pulled_classes(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the class that a loss pulls each row towards most [N], and how many classes it pulls towards [N].
+class Pull(NamedTuple):
+    """What a loss wants of each row. All fields are [N]."""
 
-    `gradient` [N, K] is the loss's, taken at logits of zero. Whatever the loss, it is negative for the row's class,
-    negative for two classes under mixup, and zero for a row that the loss ignores.
-    """
+    classes: Tensor  # the class that it pulls towards most
+    breadth: Tensor  # how many classes it pulls towards: none for an ignored row, two under mixup
+    strength: Tensor  # in proportion to the row's weight in the loss
+
+
+def read_pull(gradient: Tensor) -> Pull:
+    """Read a loss's `gradient` [N, K] at logits of zero, which for any loss is negative at the classes it asks for."""
     pull = torch.cat([gradient, -gradient], 1) if gradient.shape[1] == 1 else -gradient
-    return pull.argmax(1), (pull > 0).sum(1)
+    return Pull(pull.argmax(1), (pull > 0).sum(1), pull.clamp(min=0).sum(1))
+
+
+def is_one_against_rest(gradient: Tensor) -> bool:
+    """Return whether `gradient` [N, K] comes from K sigmoids. A softmax's rows sum to zero."""
+    return gradient.shape[1] > 1 and bool(gradient.sum(1).abs().sum() > 0.1 * gradient.abs().sum())

@@ -23,16 +23,21 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def layers_of(model: nn.Module, under: str = "") -> dict[str, Layer]:
-    """Return each layer at or below the dotted name `under`, by its first name."""
+    """Return each layer at or below the dotted name `under`, by its first name. LoRA adapters are no heads."""
     names: dict[Layer, str] = {}
     for name, module in named_modules(model).items():
-        if isinstance(module, Layer) and is_within(name, under):
+        if isinstance(module, Layer) and is_within(name, under) and ".lora_" not in f".{name}":
             names.setdefault(module, name)
     return {name: layer for layer, name in names.items()}
 
 
 def is_within(name: str, parent: str) -> bool:
     return not parent or f"{name}.".startswith(f"{parent}.")
+
+
+def is_auxiliary(name: str) -> bool:
+    """Return whether `name` is in an auxiliary classifier, such as GoogLeNet's, which only runs in training mode."""
+    return any(part.lower().startswith("aux") for part in name.split("."))
 
 
 def outputs_of(layer: Layer) -> int:

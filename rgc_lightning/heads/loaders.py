@@ -22,6 +22,7 @@ from torch.utils.data import (
 
 from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.sampling import Selection, known_labels, select
+from rgc_lightning.heads.state import parts_of_data
 
 # Their own `__iter__` adds nothing to the batches: it keeps workers alive, or records the position.
 _PLAIN_SUBCLASSES = ("MultiEpochsDataLoader", "StatefulDataLoader")
@@ -58,6 +59,13 @@ class Batches:
         return (pair for pair in zip(self.loader, weights, strict=False) if pair[0] is not None)
 
 
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # a stream, or a DataLoader over one
+        return None
+
+
 def plain_loader(loader: Any) -> DataLoader | None:
     """Return the DataLoader that `loader` is, or prefetches from, if a copy of it gives the same batches."""
     if type(loader).__name__ == "PrefetchLoader":
@@ -67,8 +75,7 @@ def plain_loader(loader: Any) -> DataLoader | None:
     if type(loader).__iter__ is not DataLoader.__iter__ and type(loader).__name__ not in _PLAIN_SUBCLASSES:
         return None
     if isinstance(loader.dataset, IterableDataset):
-        parts = (loader.dataset, *vars(loader.dataset).values())
-        return None if any(isinstance(part, Iterator) for part in parts) else loader
+        return None if any(isinstance(part, Iterator) for part in parts_of_data(loader.dataset)) else loader
     return loader
 
 
@@ -78,7 +85,7 @@ def private_batches(loader: Iterable[Any], limit: int | None, ranks: Ranks, same
     if plain is None:
         return Batches(loader, None, limit)
     settings = {name: getattr(plain, name) for name in _COPIED_SETTINGS}
-    settings["generator"] = torch.Generator().manual_seed(ranks.index)
+    settings["generator"] = torch.Generator().manual_seed(0)
 
     weights, sharded = None, False
     if isinstance(plain.dataset, IterableDataset):
@@ -89,7 +96,8 @@ def private_batches(loader: Iterable[Any], limit: int | None, ranks: Ranks, same
         needs_labels = limit is not None and limit < len(population.indices)
         selection = select(population, known_labels(plain.dataset) if needs_labels else None, limit)
         if sharded:
-            selection = Selection(*(column[ranks.index :: ranks.size] for column in selection))
+            # Equal shares, because a step that gathers from all ranks needs their batches to be of one size.
+            selection = Selection(*(column[ranks.index :: ranks.size] for column in _padded(selection, ranks.size)))
         settings["batch_sampler"], weights = _into_batches(selection, batching.batch_size, batching.drop_last)
     elif plain.batch_sampler is None:
         settings |= {"batch_size": None, "sampler": _copy_of(plain.sampler, plain)}
@@ -145,6 +153,13 @@ def _draw(sampler: Iterable[Any], count: int) -> list[Any]:
         return list(itertools.islice(sampler, count))
 
 
+def _padded(selection: Selection, multiple: int) -> Selection:
+    """Repeat rows, with a weight of zero, up to a `multiple`."""
+    indices, weights = selection
+    padding = torch.arange(-len(indices) % multiple) % max(1, len(indices))
+    return Selection(torch.cat([indices, indices[padding]]), torch.cat([weights, 0 * weights[padding]]))
+
+
 def _into_batches(selection: Selection, batch_size: int, full_only: bool) -> tuple[list[list[int]], list[Tensor]]:
     """Cut `selection` into batches that the user's code is used to, and that batch statistics can be taken from."""
     indices, weights = selection
@@ -153,8 +168,7 @@ def _into_batches(selection: Selection, batch_size: int, full_only: bool) -> tup
     whole, rest = divmod(len(indices), batch_size)
     sizes = [batch_size] * whole
     if rest and full_only:
-        padding = torch.arange(batch_size - rest) % len(indices)
-        indices, weights = torch.cat([indices, indices[padding]]), torch.cat([weights, 0 * weights[padding]])
+        indices, weights = _padded(selection, batch_size)
         sizes.append(batch_size)
     elif whole and 2 * rest <= batch_size:
         sizes[-1] += rest

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -40,7 +41,7 @@ def init_head(
     like = next(model.parameters(), torch.empty(0))
 
     def move(tensor: Tensor) -> Tensor:
-        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+        return tensor.to(like.device, like.dtype if tensor.is_floating_point() and tensor.ndim > 1 else None)
 
     runner = Runner(lambda batch: apply_to_collection(batch, Tensor, move), probe_step(model, settings), "probe")
     report, change = solve_heads(model, dataloader, [runner], settings, ranks, progress=verbose)
@@ -50,19 +51,19 @@ def init_head(
     return report
 
 
-def probe_step(model: nn.Module, options: Options) -> Callable[[Any, Tensor], Tensor]:
+def probe_step(model: nn.Module, options: Options) -> Callable[[Any, int, Tensor], Tensor]:
     """Return a step that calls the model and rewards the logit of each row's label."""
 
-    def step(batch: Any, labels: Tensor) -> Tensor:
+    def step(batch: Any, position: int, labels: Tensor) -> Tensor:
         logits = _logits_in((options.forward or _call)(model, batch))
         logits = logits.reshape(len(logits), -1)
         if len(logits) != len(labels):
             raise HeadInitError(f"The model gave {len(logits)} rows of logits for {len(labels)} labels.")
         if logits.shape[1] == 1:
-            logits = torch.cat([-logits, logits], 1)
-        return -(
-            logits * (labels[:, None].to(logits.device) == torch.arange(logits.shape[1], device=logits.device))
-        ).sum()
+            logits = torch.cat([0 * logits, logits], 1)
+        # Compared rather than indexed, so that a label out of range is left for the statistics to name.
+        wanted = labels[:, None].to(logits.device) == torch.arange(logits.shape[1], device=logits.device)
+        return F.cross_entropy(logits.float(), wanted.float())
 
     return step
 

@@ -3,29 +3,77 @@
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
-# A plain tensor attribute above this size is data rather than a counter or a metric's state.
-_LARGEST_COPIED_ATTRIBUTE = 2**24
+_CONTAINERS = (list, deque, set, dict)
+_PLAIN = (*_CONTAINERS, tuple, Tensor, np.ndarray, int, float, str, type(None))
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Past these sizes, an attribute is data rather than a counter or a metric's state.
+_LONGEST_SEARCHED, _LARGEST_COPIED = 256, 2**24
+_MOST_FROZEN_COPIED = 2**28
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 
 
+def parts_of(roots: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[Any]:
+    """Yield `roots` and what they hold, once each, looking inside short containers and the objects `enters` accepts."""
+    pending, seen = list(roots), set()
+    while pending:
+        part = pending.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        if isinstance(part, (*_CONTAINERS, tuple)):
+            if len(part) <= _LONGEST_SEARCHED:
+                pending += dict.values(part) if isinstance(part, dict) else part
+        elif isinstance(getattr(part, "__dict__", None), dict) and enters(part):
+            pending += [value for name, value in vars(part).items() if name not in _MODULE_INTERNALS]
+
+
+def parts_of_data(*roots: Any) -> Iterator[Any]:
+    """Yield what data sets and collate functions hold, through the data sets and transforms that they wrap."""
+    return parts_of(roots, lambda part: isinstance(part, Dataset) or callable(part))
+
+
 @contextmanager
-def isolated_randomness(device: torch.device) -> Iterator[None]:
-    """Put Python's, NumPy's and torch's global generators back on exit, after an exception too."""
+def restoring(parts: Iterable[Any]) -> Iterator[None]:
+    """On exit, put back the contents of the containers, tensors and random generators among `parts`."""
+    with ExitStack() as stack:
+        for part in parts:
+            if isinstance(part, _CONTAINERS):
+                stack.callback(_refill, part, dict(part) if isinstance(part, dict) else list(part))
+            elif isinstance(part, Tensor):
+                # Expanded and inference tensors refuse writes, and so cannot change.
+                if not part.is_inference() and part.layout == torch.strided and 0 not in part.stride():
+                    stack.callback(_rewrite, part, part.detach().clone())
+            elif isinstance(part, np.random.Generator):
+                stack.callback(setattr, part.bit_generator, "state", part.bit_generator.state)
+            elif isinstance(part, torch.Generator | np.random.RandomState):
+                stack.callback(partial(part.set_state, part.get_state()))  # type: ignore[arg-type]
+            elif type(part) is random.Random:
+                stack.callback(part.setstate, part.getstate())
+        yield
+
+
+@contextmanager
+def isolated_randomness(device: torch.device, *data: Any) -> Iterator[None]:
+    """On exit, put back Python's, NumPy's and torch's global generators, and any that the `data` objects own."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    own = restoring(part for part in parts_of_data(*data) if isinstance(part, _GENERATORS))
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with own, torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         random.setstate(python_state)
@@ -36,35 +84,33 @@ def isolated_randomness(device: torch.device) -> Iterator[None]:
 def preserved(model: nn.Module) -> Iterator[None]:
     """Run `model` eagerly with its parameters frozen, then undo what running it did.
 
-    Restored are the random streams and, on every module, the attributes (modes and metric states among them), the
-    contents of list, dict and set attributes, and the buffers.
+    Restored are every module's attributes (modes and metric states among them) with the containers, meters and
+    generators in them, the buffers, and frozen parameters, which a step may move as a momentum teacher's.
     """
-    containers: list[tuple[Any, Any]] = []
-    tensors = list(model.buffers())
-    for module in model.modules():
-        containers.append((vars(module), dict(vars(module))))
-        for name, value in vars(module).items():
-            if isinstance(value, list | deque | set | dict) and name not in _MODULE_INTERNALS:
-                containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
-            elif isinstance(value, Tensor) and value.numel() <= _LARGEST_COPIED_ATTRIBUTE:
-                tensors.append(value)
-    values = [(tensor, tensor.detach().clone()) for tensor in tensors]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # Compiled graphs ignore hooks added later. Asking for the stance would import the compiler, which takes seconds.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    try:
-        with eager, isolated_randomness(device_of(model)):
-            model.requires_grad_(False)
-            yield
-    finally:
-        for container, contents in containers:
-            _refill(container, contents)
-        for tensor, value in values:
-            # Expanded and inference tensors refuse writes, and so cannot have changed.
-            if not tensor.is_inference() and tensor.layout == torch.strided and 0 not in tensor.stride():
-                tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+
+    def holds_state(part: Any) -> bool:
+        is_meter = not callable(part) and all(isinstance(value, _PLAIN) for value in vars(part).values())
+        return isinstance(part, nn.Module) or is_meter
+
+    state: list[Any] = list(model.buffers())
+    for part in parts_of(model.modules(), holds_state):
+        if isinstance(part, (*_CONTAINERS, *_GENERATORS)):
+            state.append(part)
+        elif isinstance(part, Tensor):
+            state += [part] if part.numel() <= _LARGEST_COPIED and not isinstance(part, nn.Parameter) else []
+        elif isinstance(getattr(part, "__dict__", None), dict) and holds_state(part):
+            state.append(vars(part))
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    state += frozen if sum(parameter.numel() for parameter in frozen) <= _MOST_FROZEN_COPIED else []
+
+    with restoring({id(part): part for part in state}.values()), ExitStack() as stack:
+        # Compiled graphs ignore hooks added later. Asking for the stance imports the compiler, which takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        yield
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -77,6 +123,10 @@ def _refill(container: Any, contents: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _rewrite(tensor: Tensor, value: Tensor) -> None:
+    tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
 
 
 class Change:
@@ -96,6 +146,11 @@ class Change:
 
     def revert(self) -> None:
         self._write(self._previous)
+
+    def withdraw(self) -> None:
+        """Revert the tensors that still hold their new values, sparing any that someone has written since."""
+        untouched = [tensor for tensor, value in self.values.items() if torch.equal(tensor, value.to(tensor))]
+        self._write({tensor: self._previous[tensor] for tensor in untouched})
 
     @staticmethod
     @torch.no_grad()

@@ -1,6 +1,10 @@
 """Modules and data that were not written with the callback in mind."""
 
+import warnings
+from types import SimpleNamespace
+
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -219,3 +223,77 @@ def test_refusals(module, batches, cause):
     with pytest.raises(ValueError, match=cause):
         solve(module, batches())
     assert snapshot(module) == before
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_class_weights_set_the_priors_and_with_smoothing_move_no_label(classes):
+    inputs, labels = blobs(100 * classes, classes=classes)
+    rare = (labels == 0) | (torch.arange(len(labels)) < 4 * classes)
+    loss = nn.CrossEntropyLoss(1 / labels[rare].bincount(), label_smoothing=0.1)
+    module = with_step(lambda self, batch: loss(self.logits(batch[0]), batch[1]), outputs=classes)
+    assert not solve(
+        module, loader(inputs[rare], labels[rare], batch_size=200), **EXACT | {"priors": "empirical"}
+    ).notes
+    module.head.bias.data += torch.tensor(classes).log()
+    assert_exact_head(module.body, module.head, inputs[rare], labels[rare])
+
+
+def test_a_temperature_after_the_head_is_allowed_for():
+    plain, hot = Toy(), with_step(lambda self, batch: F.cross_entropy(30 * self.logits(batch[0]), batch[1]))
+    hot.load_state_dict(plain.state_dict())
+    for module in (plain, hot):
+        solve(module, loader(), overwrite=True)
+    torch.testing.assert_close(30 * hot.head.weight, plain.head.weight)
+
+
+def test_sigmoids_start_under_the_loss_of_the_class_frequencies():
+    def loss(logits, labels):
+        return F.binary_cross_entropy_with_logits(logits, F.one_hot(labels, 30).float())
+
+    inputs, labels = blobs(600, classes=30)
+    module = with_step(lambda self, batch: loss(self.logits(batch[0]), batch[1]), outputs=30)
+    solve(module, loader(inputs, labels))
+    assert loss(module.eval().logits(inputs), labels) < loss(torch.full((600, 30), 1 / 30).logit(), labels)
+
+
+def test_an_ordinal_head_is_refused():
+    def step(self, batch):
+        return F.binary_cross_entropy_with_logits(self.logits(batch[0]), (torch.arange(4) <= batch[1][:, None]).float())
+
+    with pytest.raises(HeadInitError, match="ordinal|not used as logits"):  # noqa: RUF043
+        solve(with_step(step), loader())
+
+
+def test_nested_state_generators_teachers_and_schedulers_are_as_they_were():
+    def step(self, batch):
+        self.seen["train"].append(self.rng.random())
+        self.meter.count += 1
+        self.teacher.weight.mul_(0.9)
+        self.lr_schedulers().step()
+        self.manual_backward(F.cross_entropy(self.logits(batch[0]), batch[1]))
+
+    module = with_step(step)
+    module.automatic_optimization = False
+    module.seen, module.meter, module.rng = {"train": []}, SimpleNamespace(count=0), np.random.default_rng(0)
+    module.teacher = nn.Linear(2, 2).requires_grad_(False)
+    optimizer, teacher = torch.optim.SGD(module.parameters(), 0.1), module.teacher.weight.clone()
+    module.configure_optimizers = lambda: ([optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)])
+    with warnings.catch_warnings(action="ignore"):
+        solve(module, loader())
+    assert (module.seen, module.meter.count, optimizer.param_groups[0]["lr"]) == ({"train": []}, 0, 0.1)
+    assert module.rng.random() == np.random.default_rng(0).random()
+    assert torch.equal(module.teacher.weight, teacher)
+
+
+def test_a_wrapped_one_shot_stream_is_refused_and_a_streams_own_generator_is_put_back():
+    with pytest.raises(HeadInitError, match="dataloader="):
+        solve(Toy(), data.DataLoader(data.ChainDataset([Stream(zip(X, Y, strict=True))]), 16))
+
+    class Shuffling(Stream):
+        def __iter__(self):
+            return ((X[index], Y[index]) for index in self.rows.permutation(120))
+
+    streams = [Shuffling(np.random.default_rng(0)) for _ in range(2)]
+    solve(Toy(), data.DataLoader(streams[0], 16))
+    trainer().fit(Toy(), data.DataLoader(streams[1], 16))
+    assert streams[0].rows.random() == streams[1].rows.random()

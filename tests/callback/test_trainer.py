@@ -192,6 +192,30 @@ def test_a_loader_that_needs_the_modules_own_on_fit_start(epochs):
     assert_exact_head(started.body, started.head, X, Y)
 
 
+def test_weights_loaded_and_batches_changed_in_late_hooks_get_a_head_to_match():
+    class Module(Toy):
+        def on_train_start(self):
+            self.body.load_state_dict(network()[0].state_dict())
+
+    class Shifting(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch[0] += 3
+
+    for module, rows in ((Module(), X), (Shifting(), X - 3)):
+        trainer(RGCHeadInit(**EXACT), first := AtFirstStep(), max_epochs=1).fit(module, loader(rows, Y))
+        assert_exact_head(first.model().body, first.model().head, X, Y)
+        assert "on_train_batch_start" not in vars(module)
+
+
+def test_a_trained_model_loaded_in_a_late_hook_is_kept():
+    trained, callback, first = Toy(), RGCHeadInit(), AtFirstStep()
+    trainer(max_epochs=5).fit(trained, loader())
+    module = type("Module", (Toy,), {"on_train_start": lambda self: self.load_state_dict(trained.state_dict())})()
+    trainer(callback, first, max_epochs=1).fit(module, loader())
+    assert callback.report.status == "kept"
+    torch.testing.assert_close(first.state, trained.state_dict(), rtol=0, atol=0)
+
+
 def finders():
     return [
         lambda: [],

@@ -25,7 +25,7 @@ class Stream(data.IterableDataset):
 
 class Gathering(Toy):
     def training_step(self, batch, batch_idx):
-        self.all_gather(torch.ones(1))
+        self.all_gather(batch[1] if self.trainer._accelerator_connector.use_distributed_sampler else torch.ones(1))
         return super().training_step(batch, batch_idx)
 
 
@@ -69,6 +69,9 @@ if __name__ == "__main__":
         "large": fit(loader(*blobs(9001, distance=0.5), batch_size=512), **ddp),
         "subset": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), **ddp),
         "subset loaded early": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), LoadingEarly, **ddp),
+        "gathered labels": fit(loader(X, Y), Gathering, **ddp),
+        "own loader": fit(loader(), options=FIXED | {"dataloader": loader(X[uneven], Y[uneven])}, **ddp),
+        "same loader": fit(loader(), options=FIXED | {"dataloader": loader(X, Y)}, **ddp),
         "own sampler": fit(loader(X, Y, sampler=data.DistributedSampler(X, 2, rank)), **own),
         "own data": fit(loader(X[uneven], Y[uneven]), Gathering, **own),
         "same stream": fit(data.DataLoader(Stream(slice(None)), 16), **ddp),

@@ -75,7 +75,7 @@ def test_heads_on_every_position_are_refused(model):
         init_head(model(), [pictures(64)])
 
 
-def test_a_step_that_expects_auxiliary_outputs_gets_its_main_head_and_a_note():
+def test_a_step_that_expects_auxiliary_outputs_gets_those_that_it_uses_solved_and_a_note():
     class Inception(Toy):
         def __init__(self):
             super().__init__()
@@ -88,8 +88,8 @@ def test_a_step_that_expects_auxiliary_outputs_gets_its_main_head_and_a_note():
 
     callback = RGCHeadInit()
     trainer(callback).fit(Inception(), loader(*pictures(32)))
-    assert callback.report.heads == ("model.fc",)
-    assert "`model.aux1.fc2`" in str(callback.report)
+    assert callback.report.heads == ("model.fc", "model.aux1.fc2")
+    assert "keep their weights: `model.aux2.fc2`" in str(callback.report)
 
 
 def test_the_reference_head_is_reloaded_through_timm(tmp_path):
@@ -100,3 +100,8 @@ def test_the_reference_head_is_reloaded_through_timm(tmp_path):
     init_head(model, [pictures(32)], calibration="pretrained")
     torch.testing.assert_close(model.fc.weight.mean(0), original.fc.weight.mean(0))
     torch.testing.assert_close(*(each.fc.weight.var(0, correction=0).sum() for each in (model, original)))
+
+
+def test_lora_adapters_on_the_head_are_left_alone():
+    model = peft.get_peft_model(timm.create_model("test_vit", num_classes=3), peft.LoraConfig(target_modules=["head"]))
+    assert assert_model_follows_its_head(model, 160).heads == ("base_model.model.head.base_layer",)
