@@ -35,7 +35,8 @@ def outcome(name):
     channels, size, _ = config.input_size
     shrinks = config.fixed_input_size and size > 256
     arguments = {"img_size": 256} if shrinks else {}
-    size = 256 if shrinks else size if config.fixed_input_size else 128
+    free_size = 126 if size % 14 == 0 and size % 32 else 128  # a multiple of the patch size
+    size = 256 if shrinks else size if config.fixed_input_size else free_size
     try:
         report = assert_model_follows_its_head(timm.create_model(name, num_classes=3, **arguments), size, channels)
     except HeadInitError as refusal:

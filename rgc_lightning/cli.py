@@ -23,6 +23,9 @@ _NEEDLESS_WARNINGS = (
 )
 
 
+Classes = dict[str, Any]
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, command: str, **settings: Any) -> None:
         super().__init__(f"rgc-lightning {command}", description=_COMMANDS[command][0], allow_abbrev=False, **settings)
@@ -31,14 +34,14 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-def _train(command: str, args: Sequence[str]) -> None:
+def _train(command: str, args: Sequence[str], classes: Classes) -> None:
     from rgc_lightning.finetune.runs import FineTuneCLI
 
     _quieten()
-    FineTuneCLI(command, args).run()
+    FineTuneCLI(command, args, **classes).run()
 
 
-def _predict(command: str, args: Sequence[str]) -> None:
+def _predict(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _checkpoint_parser(command)
     parser.add_argument(
         "--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders"
@@ -46,25 +49,28 @@ def _predict(command: str, args: Sequence[str]) -> None:
     parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="default: %(default)s")
     parser.add_argument("--top_k", type=int, default=3, help="classes to give for each image; default: %(default)s")
     parser.add_argument("--data.batch_size", dest="batch_size", type=int, default=32, help="default: %(default)s")
+    parser.add_argument("--trainer.accelerator", dest="accelerator", choices=["auto", "cpu"], help="default: auto")
     parser.add_argument("--trainer.precision", dest="precision", help="such as 32-true; default: the fastest")
-    options = _with_checkpoint(parser.parse_args(args))
+    options = vars(parser.parse_args(args))
+    from rgc_lightning.finetune.network import default_device
     from rgc_lightning.finetune.predict import predict_to_csv
 
-    predict_to_csv(**options)
+    model = _load(options, classes).to("cpu" if options.pop("accelerator") == "cpu" else default_device())
+    predict_to_csv(model, **options)
 
 
-def _export(command: str, args: Sequence[str]) -> None:
+def _export(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _checkpoint_parser(command)
     parser.add_argument("--output", type=Path, required=True, help="the folder to write")
     parser.add_argument("--format", choices=["timm", "onnx", "both"], default="timm", help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    options = _with_checkpoint(parser.parse_args(args))
+    options = vars(parser.parse_args(args))
     from rgc_lightning.finetune.export import export
 
-    export(**options)
+    export(_load(options, classes), **options)
 
 
-def _compare(command: str, args: Sequence[str]) -> None:
+def _compare(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command, epilog="Every option of `rgc-lightning fit` applies too, and to all arms alike.")
     parser.add_argument("--output", type=Path, help="the study's folder; give it again to continue. Default: a new one")
     parser.add_argument("--seeds", type=int, nargs="+", help="the seeds to run; default: 0 1 2, and 0 1 for the demo")
@@ -76,7 +82,7 @@ def _compare(command: str, args: Sequence[str]) -> None:
     from rgc_lightning.compare import compare, demo
 
     _quieten()
-    (demo if command == "demo" else compare)(fit_args, **vars(options))
+    (demo if command == "demo" else compare)(fit_args, **vars(options), **classes)
 
 
 def _items(before: str, arg: str) -> list[str]:
@@ -86,7 +92,7 @@ def _items(before: str, arg: str) -> list[str]:
     return [arg]
 
 
-def _dashboard(command: str, args: Sequence[str]) -> None:
+def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command)
     parser.add_argument("--wandb", metavar="[ENTITY/]PROJECT", help="default: rgc-lightning, under your own entity")
     project = parser.parse_args(args).wandb
@@ -97,16 +103,20 @@ def _dashboard(command: str, args: Sequence[str]) -> None:
 
 def _checkpoint_parser(command: str) -> _Parser:
     parser = _Parser(command)
-    parser.add_argument("--ckpt_path", required=True, help='a checkpoint, a run\'s folder, or "best" under runs/')
+    parser.add_argument("--ckpt_path", required=True, help='a checkpoint, a run\'s folder, "best" or "last"')
+    parser.add_argument("--trainer.default_root_dir", dest="root", type=Path, help="where runs are; default: runs")
     return parser
 
 
-def _with_checkpoint(options: argparse.Namespace) -> dict[str, Any]:
-    from rgc_lightning.finetune.runs.folder import BEST, find_checkpoint
+def _load(options: dict[str, Any], classes: Classes) -> Any:
+    """Return the model that `options` name, and take those options out."""
+    from rgc_lightning.finetune import ImageClassifier
+    from rgc_lightning.finetune.runs.folder import BEST, DEFAULT_ROOT, find_checkpoint
 
     _quieten()
-    found = vars(options)
-    return {"checkpoint": find_checkpoint(found.pop("ckpt_path"), Path("runs"), BEST), **found}
+    path = find_checkpoint(options.pop("ckpt_path"), options.pop("root") or DEFAULT_ROOT, BEST)
+    print(f"Checkpoint: {path}")
+    return classes.get("model_class", ImageClassifier).load(path)
 
 
 def _quieten() -> None:
@@ -118,7 +128,7 @@ def _quieten() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-_COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str]], None]]] = {
+_COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str], Classes], None]]] = {
     "fit": ("Fine-tune a timm backbone on a folder or a CSV of images.", _train),
     "validate": ("Score a checkpoint on the validation split.", _train),
     "test": ("Score a checkpoint on the test split, and report its mistakes.", _train),
@@ -130,8 +140,11 @@ _COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str]], None]]] = {
 }
 
 
-def main(args: Sequence[str] | None = None) -> None:
-    """Run a command line. An error ends in one line, or in a traceback if RGC_LIGHTNING_DEBUG is set."""
+def main(args: Sequence[str] | None = None, **classes: Any) -> None:
+    """Run a command line. An error ends in one line, or in a traceback if RGC_LIGHTNING_DEBUG is set.
+
+    `classes` may give a `model_class` and a `datamodule_class` to use in place of the built-in ones.
+    """
     command, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
     if command in ("-h", "--help"):
         listing = "\n".join(f"  {name:<11}{summary}" for name, (summary, _) in _COMMANDS.items())
@@ -140,7 +153,7 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         if command not in _COMMANDS:
             raise ValueError(f"There is no command {command!r}. Choose from {', '.join(_COMMANDS)}.")
-        _COMMANDS[command][1](command, rest)
+        _COMMANDS[command][1](command, rest, classes)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -1,15 +1,13 @@
-"""Your own command line, with the run folders, resume and W&B logging of `rgc-lightning`.
+"""Your own command line, with every command of `rgc-lightning`.
 
 python cli.py fit --data.root photos/
 python cli.py test --ckpt_path best
 """
 
-import sys
-
 from torch import Tensor
 
+from rgc_lightning.cli import main
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
-from rgc_lightning.finetune.runs import FineTuneCLI
 
 
 class MyClassifier(ImageClassifier):
@@ -19,5 +17,4 @@ class MyClassifier(ImageClassifier):
 
 
 if __name__ == "__main__":
-    command, *args = sys.argv[1:] or ["fit", "--help"]
-    FineTuneCLI(command, args, model_class=MyClassifier, datamodule_class=ImageDataModule).run()
+    main(model_class=MyClassifier, datamodule_class=ImageDataModule)

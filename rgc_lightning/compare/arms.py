@@ -6,7 +6,7 @@ BASELINE = "rand"
 
 ARMS: dict[str, dict[str, Any]] = {
     "rand": {"init": "rand", "model": {"head_lr_multiplier": 10.0}},
-    "rgc": {"init": "rgc"},
+    "rgc": {"init": "rgc", "model": {"head_lr_multiplier": 1.0}},
     "paper": {
         "init": "rgc",
         "model": {"head_lr_multiplier": 1.0},
@@ -21,3 +21,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "probe": {"init": "rand", "model": {"freeze_backbone": True, "head_lr_multiplier": 10.0}},
 }
 TITLES = {"rand": "RAND", "rgc": "RGC", "paper": "RGC (paper)", "probe": "Linear probe"}
+
+
+def arm_name(arm: str, lr: float | None) -> str:
+    """Return what an arm's runs at one learning rate are called, in folders and in W&B."""
+    return arm if lr is None else f"{arm}-lr{lr:g}"

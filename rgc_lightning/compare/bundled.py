@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from rgc_lightning.compare.study import compare
-from rgc_lightning.finetune.runs.folder import new_folder
+from rgc_lightning.finetune.runs.folder import DEFAULT_ROOT, new_folder
 
 _SETTINGS = {"data": {"image_size": 64, "min_crop_area": 0.8}, "trainer": {"max_epochs": 3, "val_check_interval": 0.25}}
 
@@ -31,7 +31,7 @@ def demo(fit_args: Sequence[str], output: Path | None = None, seeds: Sequence[in
     """Run `compare` on 1,000 training and 1,000 validation images of Fashion-MNIST."""
     if any(arg.startswith("--data.root") for arg in fit_args):
         raise ValueError("The demo runs on its own sample. For your data, use `rgc-lightning compare`.")
-    output = output or new_folder(Path("runs"), "demo")
+    output = output or new_folder(DEFAULT_ROOT, "demo")
     unpack_sample(output / "fashion-mnist")
     args = ["--config", json.dumps(_SETTINGS), "--data.root", str(output / "fashion-mnist"), *fit_args]
     return compare(args, output, seeds or (0, 1), **study)

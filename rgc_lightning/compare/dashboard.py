@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from rgc_lightning.compare.results import Summary
+from rgc_lightning.compare.arms import arm_name
+from rgc_lightning.compare.results import METRICS, Summary
 from rgc_lightning.finetune.curve import SECONDS
 from rgc_lightning.finetune.runs import tracking
 
-_CURVES = {"val/acc": "Validation accuracy", "val/loss": "Validation loss"}
 _AXES = {"trainer/global_step": "steps", SECONDS: "seconds"}
 _RESULTS = {
     "study/seconds_to_target": "Seconds to RAND's final accuracy",
@@ -36,7 +36,7 @@ def build_workspace(entity: str, project: str) -> Any:
     sections: dict[str, list[Any]] = {
         "RAND against RGC": [
             panels.LinePlot(title=f"{title} against {unit}", x=axis, y=[key], **by_arm)
-            for key, title in _CURVES.items()
+            for key, title in METRICS.items()
             for axis, unit in _AXES.items()
         ],
         "Results": bars({"val/acc": "Final accuracy", **_RESULTS}),
@@ -63,11 +63,11 @@ def save_dashboard(project: str | None = None) -> str:
     return build_workspace(entity or wandb.Api().default_entity or "", name).save().url
 
 
-def log_results(project: str, folder: Path, study_id: str, summaries: list[Summary]) -> None:
+def log_results(project: str, folder: Path, study_id: str, group: str, summaries: list[Summary]) -> None:
     """Log each arm's time to the target in a run of its own, because no training run knows the target yet."""
     for summary in summaries:
-        arm = summary.arm if summary.lr is None else f"{summary.arm}-lr{summary.lr:g}"
-        described = {"name": f"{arm}-summary", "group": study_id, "job_type": "summary", "config": {"arm": arm}}
+        arm = arm_name(summary.arm, summary.lr)
+        described = {"name": f"{arm}-summary", "group": group, "job_type": "summary", "config": {"arm": arm}}
         run = tracking.create_logger(project, folder, f"{study_id}-{summary.arm}", **described).experiment
         figures = {key: getattr(summary, key.removeprefix("study/")) for key in _RESULTS}
         run.log({key: value for key, value in figures.items() if value is not None})

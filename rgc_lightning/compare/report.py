@@ -9,14 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from rgc_lightning.compare.arms import TITLES
-from rgc_lightning.compare.results import ArmRuns, Summary, verdict
+from rgc_lightning.compare.results import METRICS, ArmRuns, Summary, verdict
 from rgc_lightning.finetune.curve import SECONDS
 from rgc_lightning.finetune.pages import write_page
 from rgc_lightning.finetune.spreadsheet import write_csv
 
 _COLOURS = {"rand": "#d55e00", "rgc": "#0072b2", "paper": "#009e73", "probe": "#7f7f7f"}
 _AXES = {"step": "Steps", SECONDS: "Seconds, the feature pass included"}
-_METRICS = {"val/acc": "Validation accuracy", "val/loss": "Validation loss"}
 
 
 def table(summaries: list[Summary]) -> list[list[str]]:
@@ -48,7 +47,7 @@ def terminal_table(summaries: list[Summary]) -> str:
     return "\n".join([*lines, "", verdict(summaries)])
 
 
-def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(_METRICS)) -> Figure:
+def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(METRICS)) -> Figure:
     """Plot the mean of `metrics` against steps and seconds, with bands from the lowest seed to the highest."""
     figure = Figure(figsize=(10, 3.4 * len(metrics)), layout="constrained")
     grid = figure.subplots(len(metrics), len(_AXES), sharex="col", sharey="row", squeeze=False)
@@ -58,7 +57,7 @@ def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(_METRICS)) -> 
                 positions, values, colour = runs.means(across), runs.values(metric), _COLOURS[runs.arm]
                 axes.plot(positions, runs.means(metric), ".-", color=colour, label=TITLES[runs.arm])
                 axes.fill_between(positions, [*map(min, values)], [*map(max, values)], color=colour, alpha=0.2, lw=0)
-            axes.set(xlabel=title, ylabel=_METRICS[metric])
+            axes.set(xlabel=title, ylabel=METRICS[metric])
             axes.set_xlim(left=0)
             axes.label_outer()
             axes.grid(alpha=0.3)
@@ -71,7 +70,7 @@ def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(_METRICS)) -> 
 def write_report(folder: Path, results: list[ArmRuns], summaries: list[Summary], settings: dict[str, Any]) -> Path:
     """Write summary.csv, curves.csv, curves.png and report.html, and return the last one's path."""
     write_csv(folder / "summary.csv", Summary._fields, summaries)
-    keys = [*_AXES, *_METRICS]
+    keys = [*_AXES, *METRICS]
     points = [
         [runs.arm, runs.lr, seed, *(point[key] for key in keys)]
         for runs in results

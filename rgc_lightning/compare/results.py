@@ -6,6 +6,8 @@ from typing import NamedTuple
 from rgc_lightning.compare.arms import BASELINE
 from rgc_lightning.finetune.curve import SECONDS
 
+METRICS = {"val/acc": "Validation accuracy", "val/loss": "Validation loss"}
+
 Curve = list[dict[str, float]]
 
 

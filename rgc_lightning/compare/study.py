@@ -1,20 +1,27 @@
 """Run the arms of a study, or those that an interrupted one still lacks."""
 
+import contextlib
+import gc
+import io
 import json
+import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES
+from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES, arm_name
 from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.report import terminal_table, write_report
 from rgc_lightning.compare.results import ArmRuns, Curve, summarise
 from rgc_lightning.finetune.console import say
+from rgc_lightning.finetune.data.listing import STUDY_FILE
 from rgc_lightning.finetune.runs import FineTuneCLI
-from rgc_lightning.finetune.runs.folder import METRICS, new_folder, write_json
+from rgc_lightning.finetune.runs.command import DEFAULT_EPOCHS
+from rgc_lightning.finetune.runs.folder import new_folder, read_metrics, write_json
 
-_STUDY = "study.json"
+_INCIDENTAL = ("root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger")
 _DEFAULTS = {"trainer": {"enable_checkpointing": False}}
 
 
@@ -24,18 +31,20 @@ def compare(
     seeds: Sequence[int] | None = None,
     lrs: Sequence[float] = (),
     arms: Sequence[str] = (),
+    **classes: Any,
 ) -> Path:
     """Train each arm with each seed, print the table, and return the path of report.html.
 
     Args:
         fit_args: Options of `fit`, for all arms alike.
         output: The study's folder. Runs that it already holds are not repeated.
-        seeds: By default 0, 1 and 2.
+        seeds: By default three, from `--seed_everything` on.
         lrs: Each arm tries all of these on the first seed, and goes on with its best on the validation split.
         arms: Any of "paper" and "probe", beside "rand" and "rgc".
+        **classes: `model_class` and `datamodule_class`, as for `FineTuneCLI`.
     """
-    seeds = list(dict.fromkeys(seeds or (0, 1, 2)))
-    study = _Study(["--config", json.dumps(_DEFAULTS), *fit_args], output)
+    study = _Study(["--config", json.dumps(_DEFAULTS), *fit_args], output, classes)
+    seeds = list(dict.fromkeys(seeds or [study.settings["seed_everything"] + offset for offset in range(3)]))
     candidates: list[float | None] = list(lrs) or [None]
     results = []
     for arm in dict.fromkeys([BASELINE, "rgc", *arms]):
@@ -46,29 +55,37 @@ def compare(
     summaries = summarise(results)
     report = write_report(study.folder, results, summaries, study.settings)
     if study.project:
-        log_results(study.project, study.folder, study.id, summaries)
+        log_results(study.project, study.folder, study.id, study.group, summaries)
     say(f"\n{terminal_table(summaries)}\n\nReport: {report}")
     return report
 
 
 class _Study:
-    def __init__(self, fit_args: list[str], folder: Path | None) -> None:
+    def __init__(self, fit_args: list[str], folder: Path | None, classes: dict[str, Any]) -> None:
         self._fit_args = fit_args
-        common = FineTuneCLI("fit", fit_args, folder=folder or Path())
+        self._fit: Callable[..., FineTuneCLI] = partial(FineTuneCLI, "fit", **classes)
+        common = self._fit(fit_args, folder=folder or Path())
         self.settings, self.project = common.settings, common.wandb_project
         if common.checkpoint_path or common.trainer.world_size > 1 or not common.trainer.num_sanity_val_steps:
             raise ValueError("A study's runs start afresh, on one device, with a validation before the first step.")
-        if not any(sample.split == "val" for sample in common.datamodule.samples):
-            raise ValueError("A study needs validation images, and the data gives none.")
+        if not common.trainer.limit_val_batches or all(sample.split != "val" for sample in common.datamodule.samples):
+            raise ValueError("A study needs validation images, and these settings leave none.")
         self.folder = folder or new_folder(Path(self.settings["trainer"]["default_root_dir"]), "compare")
 
-        identity = {key: self.settings[key] for key in ("model", "data", "trainer", "rgc")}
+        # One length for all arms. With a frozen backbone `fit` would choose no epochs, which only suits RGC.
+        self._epochs = DEFAULT_EPOCHS if common.chose_length else self.settings["trainer"]["max_epochs"]
+        self._is_warm = False
+
+        identity: dict[str, Any] = {
+            section: {key: value for key, value in self.settings[section].items() if key not in _INCIDENTAL}
+            for section in ("model", "data", "trainer", "rgc")
+        }
         identity["files"] = common.datamodule.fingerprint()
-        record = self.folder / _STUDY
+        record = self.folder / STUDY_FILE
         if not record.exists():
             write_json(record, {"id": uuid.uuid4().hex[:12], **identity})
         saved = json.loads(record.read_text())
-        self.id = saved["id"]
+        self.id, self.group = saved["id"], self.settings["group"] or saved["id"]
         if changed := [key for key, value in identity.items() if saved[key] != value]:
             raise ValueError(
                 f"{self.folder} holds a study with other {' and '.join(changed)} settings, whose runs cannot be mixed "
@@ -77,15 +94,23 @@ class _Study:
 
     def curve(self, arm: str, lr: float | None, seed: int) -> Curve:
         """Return a run's validations, training it unless it has finished before."""
-        name = arm if lr is None else f"{arm}-lr{lr:g}"
+        name = arm_name(arm, lr)
         folder = self.folder / "runs" / f"{name}-seed{seed}"
-        metrics: dict[str, Any] = json.loads((folder / METRICS).read_text()) if (folder / METRICS).exists() else {}
-        if "final" not in metrics:
-            say(f"\n{TITLES[arm]}, seed {seed}" + ("" if lr is None else f", learning rate {lr:g}"))
-            # One length for all arms: `fit` would otherwise choose it for each.
-            length = {"max_epochs": self.settings["trainer"]["max_epochs"]}
-            run = {"seed_everything": seed, "arm": name, "group": self.settings["group"] or self.id, "trainer": length}
+        if "final" not in read_metrics(folder):
+            run = {"seed_everything": seed, "arm": name, "group": self.group, "trainer": {"max_epochs": self._epochs}}
             configs = [ARMS[arm], run, *([] if lr is None else [{"model": {"lr": lr}}])]
-            args = [*self._fit_args, *(word for config in configs for word in ("--config", json.dumps(config)))]
-            metrics = FineTuneCLI("fit", args, folder=folder).run()
-        return metrics["curve"]
+            args = list(self._fit_args)
+            args += [word for config in configs for word in ("--config", json.dumps(config, ensure_ascii=False))]
+            say(f"\n{TITLES[arm]}, seed {seed}" + ("" if lr is None else f", learning rate {lr:g}"))
+            self._warm_up(args)
+            gc.collect()  # earlier runs hold their models and images in reference cycles, on the GPU too
+            self._fit(args, folder=folder).run()
+        return read_metrics(folder)["curve"]
+
+    def _warm_up(self, args: list[str]) -> None:
+        """Take one untimed step, or the first arm's clock would pay for loading and compiling the kernels."""
+        if not self._is_warm:
+            quiet = ["--trainer.fast_dev_run", "true", "--trainer.enable_progress_bar", "false", "--wandb", "false"]
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                self._fit([*args, *quiet], folder=Path(folder)).run()
+        self._is_warm = True

@@ -1,5 +1,6 @@
 """The LightningModule."""
 
+import inspect
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,9 @@ from rgc_lightning.finetune import optimization
 from rgc_lightning.finetune.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, read_checkpoint
 from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.curve import ValidationCurve
+from rgc_lightning.finetune.data.module import ImageDataModule
 from rgc_lightning.finetune.data.preprocessing import Preprocessing
+from rgc_lightning.finetune.data.provenance import Provenance
 from rgc_lightning.finetune.ema import RampedAverage
 from rgc_lightning.finetune.mixing import mix
 from rgc_lightning.finetune.optimization import OptimizerName
@@ -35,7 +38,7 @@ class ImageClassifier(LightningModule):
         class_names: The classes in the order of the logits, in place of `num_classes`.
         image_size: Needed only without an `ImageDataModule`, by backbones that are built for one size.
         pretrained: Start from timm's pretrained weights.
-        weights: A local file of backbone weights to start from instead.
+        weights: A local file of backbone weights, or an earlier run's checkpoint, to start from instead.
         backbone_args: More arguments for `timm.create_model`, such as drop_path_rate.
         optimizer: AdamW, or SGD with momentum 0.9.
         lr: The peak learning rate. By default it follows from the size of the pretrained weights.
@@ -95,6 +98,7 @@ class ImageClassifier(LightningModule):
         if optimizer not in optimization.WEIGHT_DECAY:
             raise ValueError(f'Expected `optimizer` to be "adamw" or "sgd", got {optimizer!r}.')
         self.class_names = class_names
+        self.provenance: Provenance | None = None  # lets a data module repeat a loaded checkpoint's split
         self.preprocessing = Preprocessing.from_timm(self.outline.pretrained_cfg, image_size)
         self.register_buffer("loss_weights", None, persistent=False)
         if count := len(class_names or ()) or num_classes:
@@ -106,7 +110,10 @@ class ImageClassifier(LightningModule):
         checkpoint = read_checkpoint(path)
         if METADATA_KEY not in checkpoint:
             raise ValueError(f"{path} is not the checkpoint of an ImageClassifier.")
-        model = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"compile": False})
+        arguments = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"compile": False}
+        if cls is ImageClassifier and (extra := arguments.keys() - inspect.signature(cls).parameters.keys()):
+            raise ValueError(f"{path} is of a subclass, which takes {sorted(extra)}. Use the script that trained it.")
+        model = cls(**arguments)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
         return model.eval()
@@ -127,11 +134,10 @@ class ImageClassifier(LightningModule):
     @override
     def configure_model(self) -> None:
         data = getattr(self._trainer, "datamodule", None)
-        if not hasattr(data, "class_names"):
+        if not isinstance(data, ImageDataModule):
             if self._trainer and not hasattr(self, "network"):
                 raise ValueError("Pass `num_classes` to ImageClassifier, or fit it with an ImageDataModule.")
             return
-        assert data is not None
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)
@@ -205,6 +211,11 @@ class ImageClassifier(LightningModule):
         return self._evaluate("test", *batch)
 
     @override
+    def predict_step(self, batch: Tensor | tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        """Return class probabilities [B, K]."""
+        return self(batch if isinstance(batch, Tensor) else batch[0]).float().softmax(1)
+
+    @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[METADATA_KEY] = {
             "format_version": FORMAT_VERSION,
@@ -231,6 +242,7 @@ class ImageClassifier(LightningModule):
                 "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
             )
         self.preprocessing = Preprocessing(**checkpoint[METADATA_KEY]["preprocessing"])
+        self.provenance = Provenance.read(checkpoint.get(ImageDataModule.__qualname__))
 
     def _build(self, num_classes: int) -> None:
         settings, self.num_classes = self.hparams, num_classes
@@ -256,14 +268,15 @@ class ImageClassifier(LightningModule):
         logits = self(images).float()
         self.accuracy.update(logits, labels)
         self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
-        self.log_dict({f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss}, prog_bar=True)
+        metrics = {f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss}
+        self.log_dict(metrics, prog_bar=True, logger=self.trainer.state.fn != "fit")  # there `ValidationCurve` logs
         return logits
 
     def _loss_weights(self) -> Tensor | None:
         weights = self.hparams["class_weights"]
         if weights == "balanced":
             data = self.trainer.datamodule  # type: ignore[attr-defined]
-            if not hasattr(data, "dataset"):
+            if not isinstance(data, ImageDataModule):
                 raise ValueError('class_weights="balanced" needs an ImageDataModule. Pass a list of weights instead.')
             counts = data.dataset("train").targets.bincount(minlength=self.num_classes)
             # A class with no image gets none, or label smoothing would pull every row towards it.

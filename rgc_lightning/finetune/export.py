@@ -15,7 +15,7 @@ from rgc_lightning.finetune.console import say
 Format = Literal["timm", "onnx", "both"]
 
 
-def export(checkpoint: str | Path, output: Path, format: Format = "timm", overwrite: bool = False) -> None:
+def export(model: ImageClassifier, output: Path, format: Format = "timm", overwrite: bool = False) -> None:
     """Write config.json and model.safetensors for timm, model.onnx, or both into the folder `output`."""
     targets = {"timm": ["config.json", "model.safetensors"], "onnx": ["model.onnx"]}
     formats = list(targets) if format == "both" else [format]
@@ -23,7 +23,6 @@ def export(checkpoint: str | Path, output: Path, format: Format = "timm", overwr
         raise FileExistsError(f"{output / taken[0]} exists. Choose another --output, or pass --overwrite.")
     if "onnx" in formats and not find_spec("onnxscript"):
         raise ModuleNotFoundError("ONNX needs an extra: pip install onnx onnxscript")
-    model = ImageClassifier.load(checkpoint)
     if "timm" in formats and model.hparams["gated_hidden"]:
         raise ValueError("timm has no gated softmax head, so it could not load this model. Use --format onnx.")
     model.to(memory_format=torch.contiguous_format)  # safetensors holds no other layout

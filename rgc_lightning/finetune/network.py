@@ -8,6 +8,7 @@ import timm
 import torch
 from torch import nn
 
+from rgc_lightning.finetune.checkpoints import read_checkpoint
 from rgc_lightning.gated_softmax.layer import GatedSoftmax
 
 
@@ -28,12 +29,36 @@ def outline(backbone: str, arguments: dict[str, Any]) -> nn.Module:
 def create_network(backbone: str, pretrained: bool, weights: str | None, arguments: dict[str, Any]) -> nn.Module:
     if weights is None:
         network = timm.create_model(backbone, pretrained=pretrained, **arguments)
-    elif Path(weights).is_file():
-        source = {"file": str(weights), "custom_load": Path(weights).suffix == ".npz"}
-        network = timm.create_model(backbone, pretrained=True, pretrained_cfg_overlay=source, **arguments)
     else:
-        raise FileNotFoundError(f"The weights file {weights} does not exist.")
+        network = _from_file(backbone, Path(weights).expanduser(), arguments)
     return network.to(memory_format=torch.channels_last)
+
+
+def _from_file(backbone: str, path: Path, arguments: dict[str, Any]) -> nn.Module:
+    """Load through timm, which adapts position embeddings and drops the old head, and check that all else was found."""
+    if not path.is_file():
+        raise FileNotFoundError(f"The weights file {path} does not exist.")
+    source: dict[str, Any] = {"file": str(path), "custom_load": path.suffix == ".npz"}
+    if path.suffix == ".ckpt":
+        saved = read_checkpoint(path)["state_dict"]
+        inner = {name.partition(".")[2]: value for name, value in saved.items()}  # without the module's own attribute
+        source = {"state_dict": inner, "custom_load": False}
+
+    # timm loads non-strictly once the head differs. A weight that it left alone is still the one that this seed draws.
+    with torch.random.fork_rng([]):
+        fresh = timm.create_model(backbone, **arguments).state_dict()
+    network = timm.create_model(backbone, pretrained=True, pretrained_cfg_overlay=source, **arguments)
+    head = head_parameters(network)
+    missing = [
+        name
+        for name, value in network.named_parameters()
+        if value.ndim > 1 and value not in head and value.std() > 0 and torch.equal(value, fresh[name])
+    ]
+    if missing:
+        raise ValueError(
+            f"{path} does not hold {backbone}'s weights: {len(missing)} are missing, such as {missing[0]}."
+        )
+    return network
 
 
 def head_names(network: Any) -> list[str]:

@@ -13,7 +13,7 @@ from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.data.decode import View
 from rgc_lightning.finetune.data.listing import examples, is_image, visible_files
-from rgc_lightning.finetune.network import best_precision, default_device
+from rgc_lightning.finetune.network import best_precision
 from rgc_lightning.finetune.spreadsheet import Cell, write_csv
 
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -65,7 +65,7 @@ def predict(
 
 
 def predict_to_csv(
-    checkpoint: str | Path,
+    model: ImageClassifier,
     sources: Sequence[str | Path],
     output: Path,
     top_k: int = 3,
@@ -76,7 +76,6 @@ def predict_to_csv(
     if output.is_dir() or (output.exists() and output.stat().st_size and not _holds_predictions(output)):
         raise FileExistsError(f"{output} exists and is not an earlier prediction. Choose another --output.")
     paths = find_images(sources)
-    model = ImageClassifier.load(checkpoint).to(default_device())
     top_k, errors = min(top_k, model.num_classes), []
 
     def cells(prediction: Prediction) -> list[Cell]:
@@ -89,6 +88,8 @@ def predict_to_csv(
     predictions = predict(model, paths, top_k, batch_size, precision)
     progress = tqdm(predictions, "Predicting", len(paths), leave=False, unit="image", disable=None)
     write_csv(output, [*_FIRST_COLUMNS, *runners_up, "error"], map(cells, progress))
+    if len(errors) == len(paths):
+        raise ValueError(f"No image could be read. The first is {errors[0].path}: {errors[0].error}.")
     unreadable = f" {len(errors):,} could not be read; see the error column." if errors else ""
     say(f"Wrote {len(paths):,} rows to {output}.{unreadable}")
 

@@ -35,7 +35,7 @@ def test_arms_are_paired_and_the_report_has_their_numbers(monkeypatch, capsys):
 
     monkeypatch.setattr(ImageClassifier, "training_step", watched)
     compare(photos("<i>\"é'"), "--seeds", "[0,1]", "--arms", "probe")
-    rand, rgc, probe = torch.tensor(seen).view(3, 2, 3).tolist()
+    rand, rgc, probe = torch.tensor(seen[1:]).view(3, 2, 3).tolist()
     assert rand == rgc == probe
     assert rgc[0] != rgc[1]
     assert capsys.readouterr().out.endswith("Report: study/report.html\n")
@@ -58,14 +58,14 @@ def test_rates_are_tuned_alike_and_an_interrupted_study_goes_on(monkeypatch, cap
 
     def count(self):
         fits.append(self.hparams.lr)
-        if len(fits) == 5:
+        if len(fits) == 6:
             raise OSError("power cut")
 
     monkeypatch.setattr(ImageClassifier, "on_train_end", count)
     with pytest.raises(SystemExit):
         compare(photos("data"), *options)
     compare("data", *options)
-    assert len(fits) == 7  # two rates and a second seed for each arm, and the run that was cut
+    assert len(fits) == 6 + 1 + 2  # two rates and a second seed for each arm, the run that was cut, two warm-ups
     assert rows("study/summary.csv")[1]["lr"] == "0.001"
     with pytest.raises(SystemExit):
         compare("data", *options, "--data.batch_size", "4")

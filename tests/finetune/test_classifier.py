@@ -80,6 +80,27 @@ def test_the_default_rate_follows_the_size_of_local_weights():
     assert rates[1] == pytest.approx(10 * rates[0])
 
 
+def test_weights_come_from_an_earlier_checkpoint_and_wrong_ones_are_refused():
+    earlier, _ = train()
+    earlier.trainer.save_checkpoint("earlier.ckpt")
+    later = ImageClassifier("test_resnet", num_classes=5, weights="earlier.ckpt")
+    assert torch.equal(later.network.conv1[0].weight, earlier.network.conv1[0].weight)
+    with pytest.raises(ValueError, match="does not hold test_vit's weights"):
+        ImageClassifier("test_vit", num_classes=5, weights="earlier.ckpt")
+
+
+def test_a_loaded_model_is_validated_on_its_own_split_and_predicts():
+    trained = ImageDataModule(photos("data"), 32, split_seed=3)
+    run = trainer(RGCHeadInit())
+    run.fit(ImageClassifier("test_resnet", pretrained=False), trained)
+    run.save_checkpoint("model.ckpt")
+    model, data = ImageClassifier.load("model.ckpt"), ImageDataModule("data")
+    trainer().validate(model, data, verbose=False)
+    assert data.samples == trained.samples
+    (chances,) = trainer().predict(model, data.val_dataloader())
+    assert chances.argmax(1).tolist() == data.dataset("val").targets.tolist()
+
+
 def test_class_weights_weigh_the_loss():
     images, labels = torch.randn(4, 3, 32, 32), torch.tensor([0, 0, 1, 1])
     model = ImageClassifier("test_vit", 2, image_size=32, pretrained=False, class_weights=[1, 0], label_smoothing=0)

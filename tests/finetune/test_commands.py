@@ -74,6 +74,31 @@ def test_validation_later_uses_the_saved_split_and_other_data_whole():
     assert metrics(other)["test/acc"] == 1
 
 
+def test_training_images_are_never_scored_unannounced(capsys):
+    fit(photos("pets🐱"), "--data.val_fraction", 0, epochs=0)
+    assert "no image to test on" in error_of(capsys, "test", "--ckpt_path", "best")
+    shutil.copytree("pets🐱/red", "some/red")
+    run("test", "--ckpt_path", "best", "--data.root", "some")
+    assert "trained on 10 of these" in capsys.readouterr().out
+
+
+def test_a_new_csv_is_read_from_its_own_folder():
+    for folder, colours in (("old", COLOURS), ("new", dict(zip(COLOURS, reversed(COLOURS.values()), strict=True)))):
+        paths = [path.relative_to(folder) for path in photos(folder, 4, colours).glob("*/*")]
+        labels = {colour: name for name, colour in COLOURS.items()}
+        lines = [f"{path},{labels[colours[path.parent.name]]}" for path in paths]
+        Path(folder, "labels.csv").write_text("\n".join(["path,label", *lines]))
+    fit("old/labels.csv", "--data.images", "old", epochs=0)
+    assert metrics(run("test", "--ckpt_path", "best", "--data.root", "new/labels.csv"))["test/acc"] == 1
+
+
+def test_a_copied_checkpoint_resumes_in_a_new_folder_and_for_the_steps_asked():
+    shutil.copy(fit(photos("data")) / "last.ckpt", "last.ckpt")
+    Path("config.yaml").write_text("# mine")
+    assert metrics(run("fit", "--ckpt_path", "last.ckpt", "--trainer.max_steps", 8))["final"]["step"] == 8
+    assert Path("config.yaml").read_text() == "# mine"
+
+
 def test_the_test_report_keeps_names_as_text():
     odd = {"=1+1": COLOURS["red"], "<b>é": COLOURS["blue"]}
     for split in ("train", "test"):

@@ -103,6 +103,14 @@ def test_the_cache_stays_under_its_limit():
         assert sum(path.stat().st_size for path in Path("cache").glob("*.pixels")) <= 2000
 
 
+def test_splits_that_only_fit_apart_do_not_evict_each_other():
+    root, files = photos("data"), []
+    for _ in range(2):
+        data = ImageDataModule(root, 16, cache_gb=28e-6)
+        files.append([data.dataset(split).cache_file.stat().st_ino for split in ("train", "val")])
+    assert files[0] == files[1]
+
+
 def test_a_set_too_large_for_the_cache_streams_the_same_batches():
     root, batches = photos("data"), []
     for limit in (0, 1):

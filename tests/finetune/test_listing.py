@@ -46,6 +46,18 @@ def test_splits_are_recognised_and_labels_matched_by_name(capsys):
     assert "no training image: '2'" in capsys.readouterr().out
 
 
+def test_splits_may_have_longer_names_and_a_study_among_the_data_is_no_class():
+    touch("data/seg_train/cat/a.png", "data/test_set/cat/a.png", "data/study/study.json", "data/study/curves.png")
+    assert [sample[1:3] for sample in listed()] == [("cat", "train"), ("cat", "test")]
+
+
+@pytest.mark.parametrize(("column", "values"), [("Set", ("Training", "valid")), ("is_valid", ("False", "True"))])
+def test_a_csvs_own_split_is_kept(column, values):
+    touch("a.png", "b.png")
+    Path("labels.csv").write_text(f"path,labels,{column}\na.png,cat,{values[0]}\nb.png,cat,{values[1]}\nc.png,,test\n")
+    assert [sample.split for sample in ImageDataModule("labels.csv").samples] == ["train", "val"]
+
+
 def test_a_class_may_be_called_train():
     touch("data/train/a.png", "data/bus/a.png", "data/test/a.png")
     assert ImageDataModule("data").class_names == ["bus", "test", "train"]
@@ -56,7 +68,7 @@ def test_a_class_may_be_called_train():
     [
         (["data/train/old/a.png", "data/bus/a.png"], "a split or a class"),
         (["data/train/x/a.png", "data/val/x/a.png", "data/valid/x/a.png"], "same split"),
-        (["data/a.png", "data/labels.csv"], "labels.csv holds the labels"),
+        (["data/train/1.png", "data/test/2.png", "data/labels.csv"], "labels.csv holds the labels"),
         (["data/train/x/a.png", "data/val/X/a.png"], "classes that training does not: 'X'"),
         (["data/x/a.png"], "None of the train images can be read"),
         ([], "does not exist"),
@@ -96,11 +108,13 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(text):
         (b"path,label,split\na/1.png,cat,fold1\n", "'fold1' is none of"),
         (b"id,label\n1,cat\n", "could be any of 'a/1.png', 'b/1.png'"),
         (b"id,label\n2,cat\n", "--data.images"),
+        (b"id,label\n7,cat\n8,dog\n", "files of different splits"),
+        (b'path,label\na/1.png,"cat\nb/1.png,dog\n', "line 2: a quotation mark"),
         ("path,label\na/1.png,café\n".encode("cp1252"), "CSV UTF-8"),
     ],
 )
 def test_an_unclear_csv_is_refused_with_its_line(text, cause):
-    touch("a/1.png", "b/1.png")
+    touch("a/1.png", "b/1.png", "train/7.png", "test/8.png")
     Path("labels.csv").write_bytes(text)
     with pytest.raises(ValueError, match=cause):
         listed("labels.csv")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,24 +26,29 @@ class Scan(NamedTuple):
     errors: dict[int, str]
     aspects: list[float]
     pixels: np.ndarray | None  # uint8 [N, side, side, 3], or None for a set that is too large to keep
+    file: Path
 
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rgc_lightning"
 
 
-def scan(paths: list[Path], view: View, folder: Path, limit: int) -> Scan:
-    """Decode `paths`, unless `folder` holds them already. It keeps `limit` bytes at most, the latest used."""
+def scan(paths: list[Path], view: View, folder: Path, limit: int, in_use: Sequence[Path] = ()) -> Scan:
+    """Decode `paths`, unless `folder` holds them already. It keeps `limit` bytes at most, `in_use` first."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     size = len(paths) * view.side**2 * 3
-    key = _key(paths, view, size <= limit)
+    key = _key(paths, view)
+    room = limit - sum(path.stat().st_size for path in in_use if path.exists())
+    keep = size <= min(room, shutil.disk_usage(folder).free / 2)
     with suppress(FileNotFoundError):
         found = _load(folder, key, view)
         # A failure may have had a passing cause, such as a missing extra or a network drive.
-        if all(retried.error for retried in view.decode_all([paths[index] for index in found.errors])):
+        still_fail = all(retried.error for retried in view.decode_all([paths[index] for index in found.errors]))
+        if still_fail and (found.pixels is not None or not keep):
             return found
 
-    keep = size <= limit and _make_room(folder, size, limit)
+    if keep:
+        _make_room(folder, room - size, in_use)
     errors, aspects = {}, []
     with replacing(folder / f"{key}.pixels") as partial, partial.open("wb") as file:
         progress = tqdm(view.decode_all(paths), "Decoding", len(paths), leave=False, unit="image", disable=None)
@@ -58,8 +64,8 @@ def scan(paths: list[Path], view: View, folder: Path, limit: int) -> Scan:
     return _load(folder, key, view)
 
 
-def _key(paths: list[Path], view: View, fits: bool) -> str:
-    digest = hashlib.sha256(repr((_DECODER_VERSION, view, fits)).encode())
+def _key(paths: list[Path], view: View) -> str:
+    digest = hashlib.sha256(repr((_DECODER_VERSION, view)).encode())
     for path in paths:
         # The change time moves even when a tool rewrites a file and puts its size and modification time back.
         try:
@@ -77,20 +83,19 @@ def _load(folder: Path, key: str, view: View) -> Scan:
     os.utime(path)
     shape = (len(found["aspects"]), view.side, view.side, 3)
     pixels = np.memmap(path, np.uint8, "r", shape=shape) if path.stat().st_size else None
-    return Scan(dict(found["errors"]), found["aspects"], pixels)
+    return Scan(dict(found["errors"]), found["aspects"], pixels, path)
 
 
-def _make_room(folder: Path, size: int, limit: int) -> bool:
-    """Drop the least recently used sets until `size` more bytes fit, and return whether the disk can spare them."""
+def _make_room(folder: Path, allowance: int, in_use: Sequence[Path]) -> None:
+    """Drop the least recently used sets until those not `in_use` take `allowance` bytes at most."""
     # Another process may be tidying too. Sets that are mapped stay readable after they are unlinked.
     with suppress(OSError):
         for partial in folder.glob(".images-*.partial"):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
                 partial.unlink()
-        used = size
-        for path in sorted(folder.glob("images-*.pixels"), key=lambda path: -path.stat().st_mtime):
+        used = 0
+        for path in sorted({*folder.glob("images-*.pixels")} - {*in_use}, key=lambda path: -path.stat().st_mtime):
             used += path.stat().st_size
-            if used > limit:
+            if used > allowance:
                 path.with_suffix(".scan").unlink(missing_ok=True)
                 path.unlink()
-    return size <= shutil.disk_usage(folder).free / 2

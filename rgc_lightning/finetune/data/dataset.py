@@ -22,7 +22,7 @@ class ImageSet(Dataset[tuple[Tensor, Tensor]]):
     """The readable ones of `samples`, as normalised images and class indices.
 
     Pixels come from the GPU if they fit there, else from the memory map, else from the files. A view of the whole
-    image is cropped at random, to `min_area` or more.
+    image is cropped at random, to `min_area` or more. A DataLoader over it needs `collate_fn=already_batched`.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class ImageSet(Dataset[tuple[Tensor, Tensor]]):
         self.targets = torch.tensor([indices[sample.label] for sample in self.samples], dtype=torch.int64)
         self._aspects = torch.tensor(scan.aspects, dtype=torch.float32)
         self._min_area, self._flip = min_area, flip
-        self._mapped = scan.pixels
+        self._mapped, self.cache_file = scan.pixels, scan.file
         self._uploaded = _upload(scan.pixels, device) if scan.pixels is not None and device.type == "cuda" else None
 
     def __len__(self) -> int:

@@ -43,7 +43,8 @@ def open_image(path: Path, at_least: int) -> Image.Image:
         image: Image.Image = file
         if image.mode.startswith(("I", "F")):
             levels = np.asarray(image)
-            white = 1 if image.mode == "F" else 65_535
+            is_widened = image.mode == "I" and file.format == "TIFF" and levels.max() <= 255  # 8 bits stored in 32
+            white = 1 if image.mode == "F" else 255 if is_widened else 65_535
             if not (levels.min() >= 0 and levels.max() <= white):
                 raise ValueError(f"its values lie outside 0 to {white}, so their range is unknown; save it in 8 bits")
             image = Image.fromarray(np.rint(levels * (255 / white)).astype(np.uint8))

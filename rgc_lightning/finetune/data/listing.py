@@ -17,6 +17,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+STUDY_FILE = "study.json"
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 
 
@@ -42,6 +43,11 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
+def split_named_in(folder: str) -> str | None:
+    """Return the split that a folder's name mentions, as `Train`, `seg_test` and `val2017` do."""
+    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", folder.lower()) if word in SPLIT_NAMES), None)
+
+
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Sort `names` so that "2" comes before "10"."""
 
@@ -63,7 +69,7 @@ def is_image(name: str) -> bool:
 def visible_files(folder: Path, _prefix: str = "", _above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Yield the relative paths of all files under `folder` in order, following links and skipping system litter."""
     real = folder.resolve()
-    if real in _above:
+    if real in _above or (_above and (folder / STUDY_FILE).exists()):  # a study's plots are not the user's images
         return
     for entry in visible_entries(folder):
         if entry.is_dir():

@@ -18,8 +18,9 @@ from rgc_lightning.finetune.data import cache
 from rgc_lightning.finetune.data.dataset import EachRowOnce, ImageSet, already_batched
 from rgc_lightning.finetune.data.decode import View
 from rgc_lightning.finetune.data.folders import list_folders
-from rgc_lightning.finetune.data.listing import Listing, Sample, examples, in_natural_order
+from rgc_lightning.finetune.data.listing import Listing, Sample, examples, in_natural_order, is_image
 from rgc_lightning.finetune.data.preprocessing import Preprocessing
+from rgc_lightning.finetune.data.provenance import Provenance, digest
 from rgc_lightning.finetune.data.splits import choose_validation, with_validation
 from rgc_lightning.finetune.data.table import list_table
 
@@ -74,13 +75,16 @@ class ImageDataModule(LightningDataModule):
         self.augment, self.min_crop_area, self.flip = augment, min_crop_area, flip
         self.cache_dir = cache.default_folder() if cache_dir is None else Path(cache_dir).expanduser()
         self.cache_gb = cache_gb
-        self._saved_split: dict[str, int] | None = None
+        self._loaded: Provenance | None = None
+        self._recorded: Provenance | None = None
         self._sets: dict[tuple[Any, ...], ImageSet] = {}
 
     @cached_property
     def listing(self) -> Listing:
         if not self.root.exists():
             raise FileNotFoundError(f"The data root {self.root} does not exist.")
+        if is_image(self.root.name) and self.root.is_file():
+            raise ValueError(f"The data root {self.root} is an image. Give a folder of class folders, or a CSV.")
         return list_folders(self.root) if self.root.is_dir() else list_table(self.root, self.images or self.root.parent)
 
     @property
@@ -105,20 +109,21 @@ class ImageDataModule(LightningDataModule):
         config: Any = next((part.pretrained_cfg for part in parts if hasattr(part, "pretrained_cfg")), {})
         return Preprocessing.from_timm(config, self.image_size)
 
-    @cached_property
+    @property
     def samples(self) -> list[Sample]:
         """Every sample with its split: the data's own, a checkpoint's, or a new stratified one."""
-        samples = self.listing.samples
+        samples, earlier = self.listing.samples, self._earlier
         if any(sample.split == "val" for sample in samples):
             return with_validation(samples, set())
-        if self._saved_split is None:
-            candidates = [sample for sample in samples if sample.split != "test"]
-            return with_validation(samples, choose_validation(candidates, self.val_fraction, self.split_seed))
-        return with_validation(samples, set(self._saved_split))
+        if earlier and self._is_same_data(earlier):
+            return with_validation(samples, set(earlier.held_out))
+        candidates = [sample for sample in samples if sample.split != "test"]
+        return with_validation(samples, choose_validation(candidates, self.val_fraction, self.split_seed))
 
     def fingerprint(self) -> str:
-        """Return a digest of the files' names, sizes, labels and splits."""
-        return hashlib.sha256(ascii([(*each, self._size_of(each.path)) for each in self.samples]).encode()).hexdigest()
+        """Return a digest of the files, their labels and their splits."""
+        described = [(*sample, digest(self.listing.folder / sample.path)) for sample in self.samples]
+        return hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def dataset(self, split: str) -> ImageSet:
         """Return the readable images of "train", "val" or "test", decoding them unless they are cached."""
@@ -131,7 +136,8 @@ class ImageDataModule(LightningDataModule):
             folder, samples = self.listing.folder, self._samples_of(split)
             if unknown := in_natural_order({sample.label for sample in samples} - set(names)):
                 raise ValueError(f"The {split} images have classes that training does not: {examples(unknown)}.")
-            scan = cache.scan([folder / each.path for each in samples], view, self.cache_dir, int(self.cache_gb * 1e9))
+            paths, in_use = [folder / each.path for each in samples], [each.cache_file for each in self._sets.values()]
+            scan = cache.scan(paths, view, self.cache_dir, int(self.cache_gb * 1e9), in_use)
             self._sets[key] = ImageSet(folder, samples, names, view, scan, device, self.min_crop_area, self.flip)
             self._describe(split, self._sets[key], streams=scan.pixels is None)
         if self._sets[key].unreadable and not len(self._sets[key]):
@@ -175,18 +181,14 @@ class ImageDataModule(LightningDataModule):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        """Return the split that was made here, with file sizes to recognise the data by after it has moved."""
-        if self._saved_split is None:
-            own = {sample.path for sample in self.listing.samples if sample.split == "val"}
-            held_out = [sample.path for sample in self.samples if sample.split == "val" and sample.path not in own]
-            self._saved_split = {path: self._size_of(path) for path in held_out}
-        return {"held_out": self._saved_split}
+        self._recorded = self._recorded or Provenance.of(self.root, self.listing, self.samples)
+        return self._recorded._asdict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["held_out"] != self._saved_split:
-            self._saved_split, self._sets = state_dict["held_out"], {}
-            vars(self).pop("samples", None)
+        if self._loaded is None or self._loaded.held_out != state_dict["held_out"]:
+            self._sets, self._recorded = {}, None
+        self._loaded = Provenance.read(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sets": {}}  # a spawned process maps the cache again rather than receiving a copy
@@ -199,24 +201,23 @@ class ImageDataModule(LightningDataModule):
     def _ranks(self) -> tuple[int, int]:
         return (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
 
-    def _size_of(self, path: str) -> int:
-        file = self.listing.folder / path
-        return file.stat().st_size if file.is_file() else -1
+    @property
+    def _earlier(self) -> Provenance | None:
+        """What the checkpoint that is being resumed or scored, or that the model came from, was trained on."""
+        return self._loaded or getattr(self._module, "provenance", None)
 
-    def _is_other_data(self) -> bool:
-        """Return whether a checkpoint is loaded and this is not the data that it was split from."""
-        if self._saved_split is None:
-            return False
-        return 2 * sum(self._size_of(path) == size for path, size in self._saved_split.items()) <= len(
-            self._saved_split
-        )
+    def _is_same_data(self, earlier: Provenance) -> bool:
+        return earlier.was_split_from(self.root, self.listing)
 
     def _samples_of(self, split: str) -> list[Sample]:
-        given = {sample.split for sample in self.listing.samples}
-        is_fitting = self.trainer is None or self.trainer.state.fn == "fit"
-        if is_fitting and self._saved_split and self._is_other_data():
-            raise ValueError(f"{self.root} does not hold the images that the checkpoint was validated on.")
-        if not is_fitting and split != "train" and given == {None} and self._is_other_data():
+        given, earlier = {sample.split for sample in self.listing.samples}, self._earlier
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            if self._loaded and not self._is_same_data(self._loaded):
+                raise ValueError(
+                    f"{self.root} does not hold the checkpoint's images. To start on new ones, use --model.weights."
+                )
+        elif earlier and given == {None} and not self._is_same_data(earlier):
+            say("This is not the data that the checkpoint was split from, so all of it is scored.")
             return self.listing.samples
         if split == "test" and "test" not in given:
             say("The data has no test split, so the validation split stands in.")
@@ -245,6 +246,10 @@ class ImageDataModule(LightningDataModule):
             line += f" in {len(counts):,} classes, {extremes} of each"
             line += "; too large for the cache, so read from the files in each epoch" if streams else ""
         say(f"{line}.")
+        if split == "train":
+            say(f"  Classes: {examples(self.class_names)}.")
+        elif self._earlier and (seen := self._earlier.count_trained(dataset.folder, dataset.samples)):
+            say(f"  The model was trained on {seen:,} of these files, which flatters the score.")
         if split == "train" and (empty := [name for name in self.class_names if name not in counts]):
             say(f"  Classes with no training image: {examples(empty)}.")
         if split != "train":

@@ -3,18 +3,33 @@
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rgc_lightning.finetune.data.listing import SPLIT_NAMES, Listing, Sample, examples, is_image, tidy, visible_files
 from rgc_lightning.finetune.spreadsheet import unguarded
 
 # For each column, the headers that it goes by, most telling first.
 _HEADERS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "imageid", "id"),
-    "label": ("label", "class", "classname", "category", "target"),
-    "split": ("split", "subset"),
+    "path": (
+        "path",
+        "filepath",
+        "filepaths",
+        "imagepath",
+        "file",
+        "filename",
+        "imagename",
+        "image",
+        "img",
+        "imageid",
+        "id",
+    ),
+    "label": ("label", "labels", "class", "classname", "category", "target"),
+    "split": ("split", "subset", "set", "isvalid"),
     "group": ("group", "groupid"),
 }
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _DELIMITERS = ",;\t|"
 
 
@@ -27,15 +42,22 @@ def list_table(table: Path, folder: Path) -> Listing:
     start, delimiter, header, columns = _find_header(table, lines)
     locate = _Locator(folder)
     samples: dict[str, Sample] = {}
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    unlabelled = 0
+    for row in _rows(reader, table, start):
         cells = [unguarded(tidy(cell)) for cell in row]
         if not any(cells) or cells == header:
             continue
         try:
             if any(cells[len(header) :]):
                 raise ValueError(f"it has more cells than the header. Quote any text that holds {delimiter!r}")
-            sample = _sample({name: cells[index] for name, index in columns.items() if index < len(cells)}, locate)
+            named = {name: cells[index] for name, index in columns.items() if index < len(cells)}
+            if "valid" in header[columns.get("split", columns["path"])].lower():  # fastai's is_valid
+                named["split"] = _IS_VALID.get(named.get("split", "").lower(), named.get("split", ""))
+            if not named.get("label") and SPLIT_NAMES.get(named.get("split", "").lower()) == "test":
+                unlabelled += 1
+                continue
+            sample = _sample(named, locate)
             if samples.setdefault(sample.path, sample) != sample:
                 raise ValueError(f"{sample.path!r} is listed before, with another label, split or group")
         except ValueError as error:
@@ -43,7 +65,25 @@ def list_table(table: Path, folder: Path) -> Listing:
     if not any((folder / path).is_file() for path in samples):
         found = f"None of the files in {table}, such as {examples(samples, 1)}, is under {folder}"
         raise ValueError(f"{found}. Name their folder with --data.images." if samples else f"{table} has no rows.")
-    return Listing(folder, sorted(samples.values(), key=lambda sample: tidy(sample.path)))
+    if "split" not in columns and len(locate.splits_found - {None}) > 1:
+        raise ValueError(f"The ids in {table} match files of different splits. Name one folder with --data.images.")
+
+    notes = ["Columns: " + ", ".join(f"{column} is {header[index]!r}" for column, index in columns.items()) + "."]
+    if ignored := [name for index, name in enumerate(header) if name and index not in columns.values()]:
+        notes.append(f"Ignored columns: {examples(ignored)}.")
+    if unlabelled:
+        notes.append(f"Ignored {unlabelled:,} test rows with no label.")
+    return Listing(folder, sorted(samples.values(), key=lambda sample: tidy(sample.path)), notes=notes)
+
+
+def _rows(reader: Any, table: Path, start: int) -> Iterator[list[str]]:
+    line = start
+    try:
+        for row in reader:
+            line = start + reader.line_num
+            yield row
+    except csv.Error as error:
+        raise ValueError(f"{table}, line {line + 1}: a quotation mark is out of place ({error}).") from None
 
 
 def _find_header(table: Path, lines: list[str]) -> tuple[int, str, list[str], dict[str, int]]:
@@ -64,7 +104,9 @@ def _find_header(table: Path, lines: list[str]) -> tuple[int, str, list[str], di
                 if any(keys.count(keys[index]) > 1 for index in columns.values()):
                     raise ValueError(f"{table}, line {number}: a column name stands twice in {header}.")
                 return number, delimiter, header, columns
-    raise ValueError(f"{table} has no header with the columns `path` and `label` (`split` and `group` are optional).")
+    raise ValueError(
+        f"{table} has no header with the columns `path` and `label`. It begins {''.join(lines[:1]).strip()[:80]!r}."
+    )
 
 
 def _sample(cells: dict[str, str], locate: "_Locator") -> Sample:
@@ -74,7 +116,12 @@ def _sample(cells: dict[str, str], locate: "_Locator") -> Sample:
     split = cells.get("split", "")
     if split and split.lower() not in SPLIT_NAMES:
         raise ValueError(f"the split {split!r} is none of train, val and test")
-    return Sample(locate(cells["path"]), cells["label"], SPLIT_NAMES.get(split.lower()), cells.get("group") or None)
+    return Sample(
+        locate(cells["path"]),
+        " ".join(cells["label"].split()),
+        SPLIT_NAMES.get(split.lower()),
+        cells.get("group") or None,
+    )
 
 
 class _Locator:
@@ -82,6 +129,7 @@ class _Locator:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.splits_found: set[str | None] = set()  # that the folders of the looked-up files are named after
         self._paths: dict[str, list[str]] | None = None
 
     def __call__(self, name: str) -> str:
@@ -98,4 +146,5 @@ class _Locator:
         matches = self._paths.get(name, [name])  # a missing file is listed later, among the unreadable ones
         if len(matches) > 1:
             raise ValueError(f"{name!r} could be any of {examples(matches)}. Name the folder with --data.images")
+        self.splits_found.add(SPLIT_NAMES.get(matches[0].partition("/")[0].lower()))
         return matches[0]

@@ -1,0 +1,51 @@
+"""What a checkpoint remembers of its data, so that later scores never come from images it was trained on."""
+
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from rgc_lightning.finetune.data.listing import Listing, Sample
+
+_BYTES_READ = 2**16
+
+
+def digest(path: Path) -> int:
+    """Return a number that tells files apart by content, from their size and their start; -1 if there is no file."""
+    try:
+        with path.open("rb") as file:
+            return path.stat().st_size % 2**31 << 32 | zlib.crc32(file.read(_BYTES_READ))
+    except OSError:
+        return -1
+
+
+class Provenance(NamedTuple):
+    root: str
+    held_out: dict[str, int]  # the digest of each path in a validation split that was made, not given
+    trained: torch.Tensor  # the digests of the training files
+
+    @classmethod
+    def of(cls, root: Path, listing: Listing, samples: list[Sample]) -> Self:
+        """Record `samples`, which are those of `listing` with their final splits."""
+        given = {sample.path for sample in listing.samples if sample.split == "val"}
+        made = [sample.path for sample in samples if sample.split == "val" and sample.path not in given]
+        trained = [digest(listing.folder / sample.path) for sample in samples if sample.split == "train"]
+        return cls(str(root), {path: digest(listing.folder / path) for path in made}, torch.tensor(trained))
+
+    @classmethod
+    def read(cls, state: dict[str, Any] | None) -> Self | None:
+        return cls(**state) if state else None
+
+    def was_split_from(self, root: Path, listing: Listing) -> bool:
+        """Return whether `listing` is the recorded data, in its place or moved."""
+        if str(root) == self.root:
+            return True
+        if self.held_out:
+            found = sum(digest(listing.folder / path) == known for path, known in self.held_out.items())
+            return 2 * found > len(self.held_out)
+        return 2 * self.count_trained(listing.folder, listing.samples) > len(self.trained)
+
+    def count_trained(self, folder: Path, samples: list[Sample]) -> int:
+        digests = torch.tensor([digest(folder / sample.path) for sample in samples], dtype=torch.int64)
+        return int((torch.isin(digests, self.trained.cpu()) & (digests >= 0)).sum())
