@@ -1,6 +1,6 @@
 """The feature pass, the solve and their memory, each beside its peer.
 
-python -m benchmarks.solve --data DATA   # DATA holds flowers102/ and cifar100/
+python -m benchmarks.solve --data DATA   # DATA holds flowers102/, cifar100/, grocery81/ and rsscn7/
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 import timm
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegressionCV
 from torch import nn
 
 from benchmarks.measuring import now, quiet_trainer, race, record
@@ -32,6 +33,10 @@ def head_from(batches, width, classes, options, device="cpu"):
     return fit_head(summary, options, LinearHead(torch.randn(1000, width), torch.zeros(1000))).head
 
 
+def accuracy_of(head, features, labels):
+    return float((head.logits(features.double()).argmax(1) == labels).double().mean())
+
+
 @torch.no_grad()
 def features_of(backbone, dataset):
     network = timm.create_model(backbone, pretrained=True, num_classes=0).eval().to(DEVICE)
@@ -50,14 +55,11 @@ def against_lda(data):
             lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
             seconds, heads = race(
                 repeats=2,
-                default=lambda: head_from(*problem, FitOptions()),  # noqa: B023
-                paper=lambda: head_from(*problem, PAPER),  # noqa: B023
-                lda=lambda: lda.fit(rows.numpy(), labels.numpy()),  # noqa: B023
+                default=lambda: head_from(*problem, FitOptions()),
+                paper=lambda: head_from(*problem, PAPER),
+                lda=lambda: lda.fit(rows.numpy(), labels.numpy()),
             )
-            accuracies = {
-                f"{arm}_accuracy": float((heads[arm].logits(unseen.double()).argmax(1) == truth).double().mean())
-                for arm in ("default", "paper")
-            }
+            accuracies = {f"{arm}_accuracy": accuracy_of(heads[arm], unseen, truth) for arm in ("default", "paper")}
             record(
                 "solve",
                 f"{name}, {len(rows)} rows, width {rows.shape[1]}",
@@ -65,6 +67,26 @@ def against_lda(data):
                 **accuracies,
                 lda_accuracy=lda.score(unseen.numpy(), truth.numpy()),
             )
+
+
+def against_logistic_regression(data):
+    """`solver="logistic"` against LogisticRegressionCV on its defaults, on the features of resnet18."""
+    for name, size in (("flowers102", 128), ("grocery81", 128), ("rsscn7", 128), ("cifar100", 64)):
+        images = ImageDataModule(data / name, size, augment=False)
+        (rows, labels), (unseen, truth) = (features_of("resnet18", images.dataset(s)) for s in ("train", "val"))
+        peer, options = LogisticRegressionCV(), FitOptions(solver="logistic")
+        seconds, heads = race(
+            repeats=1,
+            logistic=lambda: head_from([(rows, labels)], 512, images.num_classes, options),
+            peer=lambda: peer.fit(rows.numpy(), labels.numpy()),
+        )
+        record(
+            "solve",
+            f"logistic, {name}, {len(rows)} rows",
+            **{f"{arm}_seconds": value for arm, value in seconds.items()},
+            logistic_accuracy=accuracy_of(heads["logistic"], unseen, truth),
+            peer_accuracy=float((peer.predict(unseen.numpy()) == truth.numpy()).mean()),
+        )
 
 
 def against_a_bare_loop(data):
@@ -83,7 +105,7 @@ def against_a_bare_loop(data):
             module.to(DEVICE)
             return solver.report
 
-        plain = lambda: init_head(module.model, loader, overwrite=True, verbose=False)  # noqa: B023, E731
+        plain = lambda: init_head(module.model, loader, overwrite=True, verbose=False)  # noqa: E731
         seconds, _ = race(repeats=2, bare=bare, init_head=plain, callback=callback)
         record("solve", f"pass, {name}, resnet18, {size} px", **{f"{k}_seconds": v for k, v in seconds.items()})
 
@@ -114,7 +136,10 @@ def imagenet_size(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, against_lda, against_a_bare_loop, imagenet_size)}
+    parts = {
+        part.__name__: part
+        for part in (memory, against_lda, against_logistic_regression, against_a_bare_loop, imagenet_size)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -1,33 +1,25 @@
 """The callback."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Literal
-from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from typing_extensions import override
 
-from rgc_lightning.callback.averages import values_for_averages
-from rgc_lightning.callback.data import lightning_shards, overrides, training_loader, training_rows, will_train
-from rgc_lightning.callback.learning_rate import head_block, match_backbone_rate
-from rgc_lightning.callback.steps import runners_for
+from rgc_lightning.callback.data import overrides
+from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
+from rgc_lightning.callback.solving import ranks_of, solve_in_trainer
 from rgc_lightning.gaussian.fit import Calibration, Priors, Solver
 from rgc_lightning.heads import HeadInitError, HeadReport
-from rgc_lightning.heads.core import solve_heads
 from rgc_lightning.heads.feature_pass import fingerprint
 from rgc_lightning.heads.layers import named_modules
 from rgc_lightning.heads.norms import training_norms
 from rgc_lightning.heads.options import NormStats, Options
-from rgc_lightning.heads.ranks import Ranks
-from rgc_lightning.heads.sampling import row_limit
-from rgc_lightning.heads.state import Change, isolated_randomness, restoring
+from rgc_lightning.heads.state import Change
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -104,7 +96,7 @@ class RGCHeadInit(Callback):
         self._unhook = ExitStack()
         # Until the first step: the change, and the norm modes and weights under which it was solved.
         self._provisional: tuple[Change, tuple[Any, ...]] | None = None
-        self._matched_groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._matched_groups: list[GroupPair] = []
 
     @property
     @override
@@ -151,10 +143,9 @@ class RGCHeadInit(Callback):
                 raise
             except Exception as error:
                 # The loader or the step may need something that is set up later. If not, the error comes back then.
-                early = isinstance(error, AttributeError | TypeError) or any(
-                    overrides(pl_module, h) for h in _LATE_HOOKS
-                )
-                self._postponed = any(_ranks(trainer).gather(early))
+                is_unset = isinstance(error, AttributeError | TypeError)
+                has_late_hook = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
+                self._postponed = any(ranks_of(trainer).gather(is_unset or has_late_hook))
                 if not self._postponed:
                     raise
                 _say(trainer, f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
@@ -178,16 +169,15 @@ class RGCHeadInit(Callback):
             self._settle(trainer, pl_module, batch_hook=fingerprint(batch) != before)
             return response
 
-        self._unhook.enter_context(patch.object(pl_module, "on_train_batch_start", hook_then_settle))
+        attributes, name = vars(pl_module), "on_train_batch_start"
+        self._unhook.callback(attributes.update, {name: hook} if name in attributes else {})
+        self._unhook.callback(attributes.pop, name)
+        attributes[name] = hook_then_settle
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if self._matched_groups and trainer.global_step >= 2:
-            if any(not math.isclose(head["lr"], backbone["lr"]) for head, backbone in self._matched_groups):
-                rank_zero_warn(
-                    "The head's learning rate differs from the backbone's again. Something that `configure_optimizers` "
-                    "does not return sets it, so disable_head_lr_multiplier cannot reach it."
-                )
+            warn_if_apart(self._matched_groups)
             self._matched_groups = []
 
     @override
@@ -203,29 +193,7 @@ class RGCHeadInit(Callback):
             self._remember_heads(pl_module)
 
     def _solve(self, trainer: Trainer, module: LightningModule, batch_hook: bool = False) -> None:
-        ranks, options = _ranks(trainer), self.options
-        own_loader = self.dataloader is not None
-        # A manually optimised step may move its schedulers before it reaches the loss.
-        schedules = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
-        schedules += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        with isolated_randomness(module.device), restoring(schedules):
-            loader: Any = self.dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
-            rows, epoch_limit = training_rows(trainer, loader)
-            if options.max_samples == "auto" and epoch_limit < (row_limit("auto", 0, rows) or math.inf):
-                options = replace(options, max_samples=int(epoch_limit))
-            if options.calibration == "auto" and not will_train(trainer):
-                options = replace(options, calibration="predictive")
-            report, change = solve_heads(
-                module,
-                loader,
-                runners_for(trainer, module, options, own_loader, batch_hook),
-                options,
-                ranks,
-                training_rows=rows,
-                same_on_all_ranks=lightning_shards(trainer) and not own_loader,
-                progress=trainer.progress_bar_callback is not None,
-            )
-        change = Change(change.values | values_for_averages(trainer, module, change.values))
+        report, change = solve_in_trainer(trainer, module, self.options, self.dataloader, batch_hook)
         try:
             change.apply()
             self._heads = list(report.heads)
@@ -240,7 +208,7 @@ class RGCHeadInit(Callback):
         """Solve now if that had to wait, or again if a hook has changed what the head will be given."""
         provisional, needed = self._provisional, self._postponed or batch_hook
         self._postponed = False
-        if any(_ranks(trainer).gather(bool(needed or (provisional and provisional[1] != self._conditions(module))))):
+        if any(ranks_of(trainer).gather(bool(needed or (provisional and provisional[1] != self._conditions(module))))):
             if provisional:
                 provisional[0].withdraw()
             self._solve(trainer, module, batch_hook)
@@ -277,19 +245,8 @@ class RGCHeadInit(Callback):
 
     def _disable_multiplier(self, trainer: Trainer, module: LightningModule) -> None:
         names = self._heads or self.options.head_names
-        if not self.disable_head_lr_multiplier or not names:
-            return
-        modules = named_modules(module)
-        head = {parameter for name in names for parameter in modules[name].parameters()}
-        block = {parameter for name in names for parameter in head_block(modules, name).parameters()}
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._matched_groups = [
-            pair for optimizer in trainer.optimizers for pair in match_backbone_rate(optimizer, schedulers, head, block)
-        ]
-
-
-def _ranks(trainer: Trainer) -> Ranks:
-    return Ranks(distributed=trainer.world_size > 1)
+        if self.disable_head_lr_multiplier and names:
+            self._matched_groups = disable_multiplier(trainer, module, names)
 
 
 def _say(trainer: Trainer, message: str) -> None:

@@ -4,24 +4,47 @@ Values are copied, never divided: during a warm-up the current rates do not show
 several fields that it may or may not have gone into.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rgc_lightning.heads import HeadInitError
+from rgc_lightning.heads.layers import named_modules
 
 _HEAD_NAME = re.compile("head|classifier|^fc$")
 _GROUP_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "lr_scale")
 _SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "lr_lambdas", "base_values", "warmup_steps")
 
 
-def match_backbone_rate(
+GroupPair = tuple[dict[str, Any], dict[str, Any]]  # a group of the head's, and the backbone's that it follows
+
+
+def disable_multiplier(trainer: Trainer, module: nn.Module, heads: list[str]) -> list[GroupPair]:
+    """Give the layers named `heads` the backbone's rate in every optimiser and scheduler. Repeating it is harmless."""
+    modules = named_modules(module)
+    head = {parameter for name in heads for parameter in modules[name].parameters()}
+    block = {parameter for name in heads for parameter in _head_block(modules, name).parameters()}
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return [pair for each in trainer.optimizers for pair in _match_backbone_rate(each, schedulers, head, block)]
+
+
+def warn_if_apart(pairs: list[GroupPair]) -> None:
+    if any(not math.isclose(head["lr"], backbone["lr"]) for head, backbone in pairs):
+        rank_zero_warn(
+            "The head's learning rate differs from the backbone's again. Something that `configure_optimizers` does "
+            "not return sets it, so disable_head_lr_multiplier cannot reach it."
+        )
+
+
+def _match_backbone_rate(
     optimizer: Optimizer, schedulers: Iterable[Any], head: set[nn.Parameter], block: set[nn.Parameter]
-) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+) -> list[GroupPair]:
     """Copy the backbone group's rates to the head's groups, and return each such group paired with the backbone's.
 
     A head group holds some of `head` and nothing from outside `block`, the module that the head ends.
@@ -66,7 +89,7 @@ def _fresh(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def head_block(modules: dict[str, nn.Module], name: str) -> nn.Module:
+def _head_block(modules: dict[str, nn.Module], name: str) -> nn.Module:
     """Return the outermost module around the layer `name` that is named like a head, and is not the whole network."""
     parts, everything = name.split("."), len(list(modules[""].parameters()))
     around = [modules[".".join(parts[: depth + 1])] for depth, part in enumerate(parts) if _HEAD_NAME.search(part)]

@@ -6,8 +6,7 @@ import io
 import json
 import tempfile
 import uuid
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +61,7 @@ def compare(
 
 class _Study:
     def __init__(self, fit_args: list[str], folder: Path | None, classes: dict[str, Any]) -> None:
-        self._fit_args = fit_args
-        self._fit: Callable[..., FineTuneCLI] = partial(FineTuneCLI, "fit", **classes)
+        self._fit_args, self._classes = fit_args, classes
         common = self._fit(fit_args, folder=folder or Path())
         self.settings, self.project = common.settings, common.wandb_project
         if common.checkpoint_path or common.trainer.world_size > 1 or not common.trainer.num_sanity_val_steps:
@@ -106,6 +104,9 @@ class _Study:
             gc.collect()  # earlier runs hold their models and images in reference cycles, on the GPU too
             self._fit(args, folder=folder).run()
         return read_metrics(folder)["curve"]
+
+    def _fit(self, args: list[str], folder: Path) -> FineTuneCLI:
+        return FineTuneCLI("fit", args, folder=folder, **self._classes)
 
     def _warm_up(self, args: list[str]) -> None:
         """Take one untimed step, or the first arm's clock would pay for loading and compiling the kernels."""

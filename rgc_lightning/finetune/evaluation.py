@@ -13,11 +13,11 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 from typing_extensions import override
 
+from rgc_lightning.callback.solving import ranks_of
 from rgc_lightning.finetune.data.dataset import ImageSet
 from rgc_lightning.finetune.data.decode import open_image
 from rgc_lightning.finetune.pages import write_page
 from rgc_lightning.finetune.spreadsheet import write_csv
-from rgc_lightning.heads.ranks import Ranks
 
 _THUMBNAIL = 224
 
@@ -101,7 +101,7 @@ class Evaluation(Callback):
     def _collect(self, trainer: Trainer, loader: Any, names: Any) -> None:
         dataset: ImageSet = loader.dataset
         rows, self._rows = dict(zip(loader.sampler, torch.cat(self._rows).tolist(), strict=False)), []
-        for share in Ranks(distributed=trainer.world_size > 1).gather(rows):
+        for share in ranks_of(trainer).gather(rows):
             rows = rows | share
         self._folder, self.unreadable = dataset.folder, dataset.unreadable
         self.outcomes = [

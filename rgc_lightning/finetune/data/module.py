@@ -77,6 +77,7 @@ class ImageDataModule(LightningDataModule):
         self.cache_gb = cache_gb
         self._loaded: Provenance | None = None
         self._recorded: Provenance | None = None
+        self._split: tuple[Provenance | None, list[Sample]] | None = None
         self._sets: dict[tuple[Any, ...], ImageSet] = {}
 
     @cached_property
@@ -112,7 +113,12 @@ class ImageDataModule(LightningDataModule):
     @property
     def samples(self) -> list[Sample]:
         """Every sample with its split: the data's own, a checkpoint's, or a new stratified one."""
-        samples, earlier = self.listing.samples, self._earlier
+        if self._split is None or self._split[0] is not self._earlier:
+            self._split = self._earlier, self._make_split(self._earlier)
+        return self._split[1]
+
+    def _make_split(self, earlier: Provenance | None) -> list[Sample]:
+        samples = self.listing.samples
         if any(sample.split == "val" for sample in samples):
             return with_validation(samples, set())
         if earlier and self._is_same_data(earlier):
