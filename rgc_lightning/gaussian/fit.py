@@ -19,6 +19,7 @@ Solver = Literal["gaussian", "logistic"]
 
 _RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100]  # times the mean variance
 _HELD_OUT_ROWS = 4096
+_REPORTED_ROWS = 1024  # enough when they only give the report's accuracy
 _HELD_OUT_LOGITS = 2**22
 _LOGISTIC_VALUES = 2**26  # features or logits, whichever are more
 # A head that is sharp enough to predict with leaves little gradient to fine-tune on; see docs/method.md.
@@ -45,7 +46,8 @@ class FitOptions:
         """Return how many rows `fit_head` needs beside the statistics."""
         if self.solver == "logistic":
             return max(_held_out_rows(num_classes), _LOGISTIC_VALUES // max(num_features, num_classes, 256))
-        return _held_out_rows(num_classes)
+        is_tuned = self.ridge == "auto" or self.calibration in ("auto", "predictive")
+        return min(_held_out_rows(num_classes), _HELD_OUT_ROWS if is_tuned else _REPORTED_ROWS)
 
 
 def _held_out_rows(num_classes: int) -> int:
@@ -92,7 +94,7 @@ class _Problem:
             torch.linalg.solve_triangular(factor.T, rows, upper=True, left=False)
             for rows in (self.residuals, self.centred_means)
         )
-        return leave_one_out_logits(residuals, means, self.labels, self.counts)
+        return leave_one_out_logits(residuals.square().sum(1), residuals @ means.T, means, self.labels, self.counts)
 
     def total_covariance(self) -> Tensor:
         return self.covariance + (self.shares[:, None] * self.centred_means).T @ self.centred_means
@@ -144,14 +146,24 @@ def _choose_ridge(problem: _Problem) -> tuple[float, Tensor]:
     """Return the ridge with the lowest leave-one-out Brier score, and its logits."""
     variances, axes = torch.linalg.eigh(problem.covariance)
     residuals, means = problem.residuals @ axes, problem.centred_means @ axes
-    unit = problem.typical_variance()
+    squares, unit = residuals.square(), problem.typical_variance()
 
     def attempt(ridge: float) -> tuple[float, float, Tensor]:
-        whitening = (variances.clamp(min=0) + ridge).rsqrt()
-        logits = leave_one_out_logits(residuals * whitening, means * whitening, problem.labels, problem.counts)
+        precisions = 1 / (variances.clamp(min=0) + ridge)
+        lengths, along_means = squares @ precisions, residuals @ (means * precisions).T
+        logits = leave_one_out_logits(lengths, along_means, means * precisions.sqrt(), problem.labels, problem.counts)
         return brier_score(logits, problem.labels, problem.log_priors), ridge, logits
 
-    return min((attempt(factor * unit) for factor in _RIDGES), key=lambda result: result[0])[1:]
+    # The score has one valley in practice, so walk downhill from the middle rather than try every ridge.
+    best, place = attempt(unit), _RIDGES.index(1)
+    for direction in (_RIDGES[place - 1 :: -1], _RIDGES[place + 1 :]):
+        for factor in direction:
+            if (tried := attempt(factor * unit))[0] >= best[0]:
+                break
+            best = tried
+        if best[1] != unit:
+            break
+    return best[1:]
 
 
 def _add_absent_classes(head: LinearHead, present: Tensor) -> LinearHead:

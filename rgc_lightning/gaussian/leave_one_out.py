@@ -4,24 +4,25 @@ import torch
 from torch import Tensor
 
 
-def leave_one_out_logits(residuals: Tensor, means: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
+def leave_one_out_logits(lengths: Tensor, along_means: Tensor, means: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
     """Return each row's Gaussian logits [R, K] under the classifier fitted to all other rows, up to a shift per row.
 
-    Removing a row moves its class mean and takes a rank-one term off the scatter, which Sherman-Morrison inverts.
+    Removing a row moves its class mean and takes a rank-one term off the scatter, which Sherman-Morrison inverts. All
+    vectors are whitened by the regularised covariance.
 
     Args:
-        residuals: Rows minus their class means [R, D], whitened by the regularised covariance.
-        means: Class means [K, D], whitened likewise.
+        lengths: The squared length of u, a row minus its class mean [R].
+        along_means: The product of u with each class mean [R, K].
+        means: The class means [K, D].
         labels: The rows' classes [R]. Each needs at least two rows in `counts`.
         counts: Rows of each class in the whole fit [K].
     """
     total = counts.sum()
     own = labels[:, None]
-    class_rows = counts[own].to(residuals.dtype)
+    class_rows = counts[own].to(means.dtype)
     gain = class_rows / (class_rows - 1)
 
-    length = residuals.square().sum(1, keepdim=True)
-    along_means = residuals @ means.T
+    length = lengths[:, None]
     along_gap = along_means.gather(1, own) - along_means  # u . (own mean - mean k)
     classes, row_class = labels.unique(return_inverse=True)
     gap = torch.cdist(means[classes], means).square()[row_class]

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+_PANEL = 256
 MAX_FEATURES = 16_384
 MAX_WEIGHTS = MAX_FEATURES**2  # 2 GiB in float64, for the covariance and for the means alike
 
@@ -57,6 +58,8 @@ class ClassStatistics:
     def update(self, features: Tensor, labels: Tensor, mask: Tensor | None = None) -> Self:
         """Add `features` [N, D] with integer `labels` [N]. Rows where the boolean `mask` [N] is false are left out."""
         self._check_shapes(features, labels)
+        if not len(features):
+            return self
         if not self._placed:
             self.to(features.device)
         rows = features.detach().to(self.device).to(torch.float64, copy=True)
@@ -74,7 +77,9 @@ class ClassStatistics:
         rows.sub_(self._anchors[labels]).masked_fill_(~mask[:, None], 0)
         self._counts.index_add_(0, labels, mask.long())
         self._sums.index_add_(0, labels, rows)
-        self._products.addmm_(rows.T, rows)
+        # The product is symmetric, so only the blocks from the diagonal rightwards are added; `scatter` mirrors them.
+        for start in range(0, self.num_features, _PANEL):
+            self._products[start : start + _PANEL, start:].addmm_(rows[:, start : start + _PANEL].T, rows[:, start:])
         return self
 
     def merge(self, other: "ClassStatistics") -> Self:
@@ -123,7 +128,8 @@ class ClassStatistics:
     def scatter(self) -> Tensor:
         """Sum of the outer products of each row's distance from its class mean, [D, D]."""
         drift = self._sums / self.counts.clamp(min=1).double().sqrt()[:, None]
-        return torch.addmm(self._products, drift.T, drift, alpha=-1)
+        upper = torch.addmm(self._products, drift.T, drift, alpha=-1).triu_()
+        return upper + upper.triu(1).T
 
     @property
     def covariance(self) -> Tensor:
@@ -132,9 +138,9 @@ class ClassStatistics:
 
     def _anchor_new_classes(self, rows: Tensor, labels: Tensor, mask: Tensor) -> None:
         positions = torch.arange(len(rows), device=self.device).where(mask, -1)
-        last_row = torch.full_like(self._counts, -1).scatter_reduce_(0, labels, positions, "amax")[labels]
-        is_new = (self._counts[labels] == 0) & (last_row >= 0)
-        self._anchors[labels] = torch.where(is_new[:, None], rows[last_row], self._anchors[labels])
+        last_row = torch.full_like(self._counts, -1).scatter_reduce_(0, labels, positions, "amax")
+        is_new = (self._counts == 0) & (last_row >= 0)
+        self._anchors = torch.where(is_new[:, None], rows[last_row], self._anchors)
 
     def _check_shapes(self, features: Tensor, labels: Tensor) -> None:
         if features.ndim != 2 or features.shape[1] != self.num_features:

@@ -56,8 +56,8 @@ def test_leave_one_out_matches_refitting(width):
     features, ridge, rows = features.double(), 0.3, len(labels)
     statistics = ClassStatistics(width, 4).update(features, labels)
     whitening = torch.linalg.cholesky((statistics.covariance + ridge * torch.eye(width).double()).inverse())
-    residuals = features - statistics.means[labels]
-    ours = leave_one_out_logits(residuals @ whitening, statistics.means @ whitening, labels, statistics.counts)
+    residuals, means = (features - statistics.means[labels]) @ whitening, statistics.means @ whitening
+    ours = leave_one_out_logits(residuals.square().sum(1), residuals @ means.T, means, labels, statistics.counts)
     for row in range(rows):
         others = torch.arange(rows) != row
         # The same ridge on the scatter, which the refit divides by one row fewer.

@@ -20,11 +20,12 @@ def assert_same(left, right):
     torch.testing.assert_close(left.covariance.cpu(), right.covariance.cpu(), rtol=1e-10, atol=1e-10)
 
 
-def test_matches_scikit_learn_on_unequal_classes():
-    features, labels = blobs(103)
+@pytest.mark.parametrize("width", [FEATURES, 600])
+def test_matches_scikit_learn_on_unequal_classes(width):
+    features, labels = blobs(103, width)
     labels[:30] = 0
     oracle = LinearDiscriminantAnalysis(solver="lsqr").fit(features.double(), labels)
-    statistics = statistics_of(features, labels)
+    statistics = ClassStatistics(width, CLASSES).update(features, labels)
     assert statistics.counts.tolist() == np.bincount(labels).tolist()
     np.testing.assert_allclose(statistics.means, oracle.means_, atol=1e-12)
     np.testing.assert_allclose(statistics.covariance, oracle.covariance_, atol=1e-12)
