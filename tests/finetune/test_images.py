@@ -135,6 +135,6 @@ def test_each_image_gets_its_own_crop_inside_the_picture_and_little_stretched(as
 def test_cropping_matches_torchs_affine_resampling_even_under_autocast():
     images, crops = torch.randint(256, (6, 3, 20, 20), dtype=torch.uint8), draw_crops(torch.ones(6), 0.3, flip=True)
     grid = F.affine_grid(crops, (6, 3, 16, 16), align_corners=False)
-    expected = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    expected = F.grid_sample(images.float(), grid, "bicubic", padding_mode="reflection", align_corners=False)
     with torch.autocast("cpu"):
         torch.testing.assert_close(apply_crops(images, crops, 16), expected, atol=0.01, rtol=0)

@@ -32,4 +32,5 @@ def apply_crops(images: Tensor, crops: Tensor, size: int) -> Tensor:
     # Not `affine_grid`: its matrix product is the slowest part on a CPU, and autocast would round it to whole pixels.
     across, down = (crops[:, axis, axis, None] * steps + crops[:, axis, 2, None] for axis in (0, 1))
     grid = torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), -1)
-    return F.grid_sample(images.float(), grid, padding_mode="reflection", align_corners=False)
+    # This is the second resampling. Bilinear would leave half the fine detail of a crop taken from the file.
+    return F.grid_sample(images.float(), grid, "bicubic", padding_mode="reflection", align_corners=False)

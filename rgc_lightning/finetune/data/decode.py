@@ -79,7 +79,7 @@ class View:
             # The margin keeps evaluation crops within a grey level or so of a full decode, which exported models get.
             image = open_image(path, self.side if self.whole else 2 * self.side)
             if self.whole:
-                pixels = np.asarray(image.resize((self.side, self.side), Image.Resampling.BICUBIC))
+                pixels = np.asarray(image.resize((self.side, self.side), Image.Resampling.LANCZOS))
             else:
                 pixels = self._evaluation_crop(image).permute(1, 2, 0).numpy()
         except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
