@@ -78,7 +78,7 @@ def accuracy(options, size=96, epochs=5):
             module = ImageClassifier("resnet18", CLASSES, image_size=size, head_lr_multiplier=10)
             precision = best_precision(module.network, DEVICE.type)
             trainer = quiet_trainer(max_epochs=epochs, precision=precision, check_val_every_n_epoch=epochs)
-            data = ImageDataModule(root, size)
+            data = ImageDataModule(root, size, 32)
             if name == "fast_path":
                 trainer.fit(module, data)
             else:

@@ -12,7 +12,10 @@ from PIL import Image
 from rgc_lightning.compare.study import compare
 from rgc_lightning.finetune.runs.folder import DEFAULT_ROOT, new_folder
 
-_SETTINGS = {"data": {"image_size": 64, "min_crop_area": 0.8}, "trainer": {"max_epochs": 3, "val_check_interval": 0.25}}
+_SETTINGS = {
+    "data": {"image_size": 64, "batch_size": 32, "min_crop_area": 0.8},
+    "trainer": {"max_epochs": 2, "val_check_interval": 0.25, "enable_progress_bar": False},
+}
 
 
 def unpack_sample(folder: Path) -> None:
