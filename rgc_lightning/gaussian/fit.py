@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rgc_lightning.gaussian.leave_one_out import leave_one_out_logits
 from rgc_lightning.gaussian.logistic import refine
-from rgc_lightning.gaussian.scale import brier_score, fit_scale, predictive_scale
+from rgc_lightning.gaussian.scale import brier_scores, fit_scale, predictive_scale
 from rgc_lightning.gaussian.solve import LinearHead, absorb_bias, cholesky, match_reference, solve_factored
 from rgc_lightning.gaussian.summary import FeatureSummary, Rows
 
@@ -18,6 +18,7 @@ Priors = Literal["empirical", "uniform"]
 Solver = Literal["gaussian", "logistic"]
 
 _RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100]  # times the mean variance
+_STANDARD_ERRORS = 2
 _HELD_OUT_ROWS = 4096
 _REPORTED_ROWS = 1024  # enough when they only give the report's accuracy
 _HELD_OUT_LOGITS = 2**22
@@ -143,22 +144,26 @@ def fit_head(
 
 
 def _choose_ridge(problem: _Problem) -> tuple[float, Tensor]:
-    """Return the ridge with the lowest leave-one-out Brier score, and its logits."""
+    """Return the ridge with the best leave-one-out Brier score, and its logits."""
     variances, axes = torch.linalg.eigh(problem.covariance)
     residuals, means = problem.residuals @ axes, problem.centred_means @ axes
     squares, unit = residuals.square(), problem.typical_variance()
 
-    def attempt(ridge: float) -> tuple[float, float, Tensor]:
+    def attempt(ridge: float) -> tuple[Tensor, float, Tensor]:
         precisions = 1 / (variances.clamp(min=0) + ridge)
         lengths, along_means = squares @ precisions, residuals @ (means * precisions).T
         logits = leave_one_out_logits(lengths, along_means, means * precisions.sqrt(), problem.labels, problem.counts)
-        return brier_score(logits, problem.labels, problem.log_priors), ridge, logits
+        return brier_scores(logits, problem.labels, problem.log_priors), ridge, logits
 
     # The score has one valley in practice, so walk downhill from the middle rather than try every ridge.
     best, place = attempt(unit), _RIDGES.index(1)
     for direction in (_RIDGES[place - 1 :: -1], _RIDGES[place + 1 :]):
         for factor in direction:
-            if (tried := attempt(factor * unit))[0] >= best[0]:
+            gains = best[0] - (tried := attempt(factor * unit))[0]
+            # Training rows resemble each other more than new ones do, which flatters a small ridge. So a step down has
+            # to gain more than its noise.
+            noise = _STANDARD_ERRORS * gains.std(correction=0) / len(gains) ** 0.5 if factor < 1 else 0
+            if gains.mean() <= noise:
                 break
             best = tried
         if best[1] != unit:

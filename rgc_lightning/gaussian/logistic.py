@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rgc_lightning.gaussian.scale import brier_score
+from rgc_lightning.gaussian.scale import brier_scores
 from rgc_lightning.gaussian.solve import LinearHead
 from rgc_lightning.gaussian.summary import Rows, places_in_class
 
@@ -33,7 +33,8 @@ def refine(start: LinearHead, rows: Rows, covariance: Tensor) -> tuple[LinearHea
     for factor in _PENALTIES:
         penalty = factor * float(variances.sum())
         head = _descend(head, fitting, offsets, penalty, variances, _TRIAL_ITERATIONS)
-        tried.append((brier_score(head.logits(unseen.features), unseen.labels, offsets), penalty, head))
+        score = float(brier_scores(head.logits(unseen.features), unseen.labels, offsets).mean())
+        tried.append((score, penalty, head))
     _, penalty, head = min(tried, key=lambda attempt: attempt[0])
     logits = head.logits(unseen.features).double()
     head = _descend(head, Rows(features, labels), offsets, penalty, variances, _FINAL_ITERATIONS)

@@ -40,11 +40,11 @@ def predictive_scale(logits: Tensor, labels: Tensor, log_priors: Tensor) -> floa
     return fit_scale(logits, labels, log_priors, 1 / (len(labels) + 2))
 
 
-def brier_score(logits: Tensor, labels: Tensor, log_priors: Tensor) -> float:
-    """Return the mean squared error of the probabilities, less 1, with `logits` at their predictive scale.
+def brier_scores(logits: Tensor, labels: Tensor, log_priors: Tensor) -> Tensor:
+    """Return each row's squared error in probability, less 1, with `logits` at their predictive scale.
 
     It is the criterion for regularisation: accuracy is too noisy to choose by, and cross-entropy gives up accuracy to
     soften a few confident mistakes.
     """
     chances = (predictive_scale(logits, labels, log_priors) * logits + log_priors).softmax(1)
-    return float(chances.square().sum() - 2 * chances.gather(1, labels[:, None]).sum()) / len(labels)
+    return chances.square().sum(1) - 2 * chances.gather(1, labels[:, None])[:, 0]
