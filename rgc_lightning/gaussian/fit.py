@@ -17,7 +17,7 @@ Calibration = Literal["auto", "predictive", "pretrained", "none"]
 Priors = Literal["empirical", "uniform"]
 Solver = Literal["gaussian", "logistic"]
 
-_RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100]  # times the mean variance
+_RIDGES = [1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 2, 4, 10, 100]  # times the mean variance
 _STANDARD_ERRORS = 2
 _HELD_OUT_ROWS = 4096
 _REPORTED_ROWS = 1024  # enough when they only give the report's accuracy
