@@ -32,6 +32,12 @@ def record(benchmark, case, **figures):
     print(f"{case}: {rounded}", flush=True)
 
 
+def peak_megabytes():
+    """Return this process's peak resident memory on Linux. `getrusage` would report its parent's if that is higher."""
+    status = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+
+
 def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()

@@ -6,7 +6,6 @@ python -m benchmarks.pipeline --data DATA   # DATA holds flowers102/
 import argparse
 import itertools
 import multiprocessing
-import resource
 import statistics
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from benchmarks.measuring import now, quiet_trainer, race, record
+from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.finetune.network import best_precision, default_device
@@ -105,7 +104,7 @@ def decode_and_one_epoch(root, cache_gb):
             "decode_seconds": decoded - started,
             "epoch_seconds": now() - decoded,
             "cache_mb": sum(path.stat().st_size for path in Path(cache).iterdir()) / 1e6,
-            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+            "peak_mb": peak_megabytes(),
         }
 
 

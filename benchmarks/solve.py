@@ -5,7 +5,6 @@ python -m benchmarks.solve --data DATA   # DATA holds flowers102/, cifar100/, gr
 
 import argparse
 import multiprocessing
-import resource
 from pathlib import Path
 
 import timm
@@ -14,7 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
 from torch import nn
 
-from benchmarks.measuring import now, quiet_trainer, race, record
+from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning import RGCHeadInit, init_head
 from rgc_lightning.finetune import ImageDataModule
@@ -110,16 +109,16 @@ def against_a_bare_loop(data):
         record("solve", f"pass, {name}, resnet18, {size} px", **{f"{k}_seconds": v for k, v in seconds.items()})
 
 
-def peak_megabytes(rows):
+def peak_after(rows):
     batches = ((torch.randn(1000, 512), torch.randint(100, (1000,))) for _ in range(rows // 1000))
     init_head(nn.Linear(512, 100), batches, max_samples=None, verbose=False)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak_megabytes()
 
 
 def memory(_):
     for rows in (100_000, 1_000_000):
         with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
-            record("solve", f"memory, {rows} rows, width 512", peak_mb=fresh_process.apply(peak_megabytes, [rows]))
+            record("solve", f"memory, {rows} rows, width 512", peak_mb=fresh_process.apply(peak_after, [rows]))
 
 
 def imagenet_size(_):
