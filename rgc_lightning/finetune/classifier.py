@@ -269,7 +269,8 @@ class ImageClassifier(LightningModule):
         self.accuracy.update(logits, labels)
         self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
         metrics = {f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss}
-        self.log_dict(metrics, prog_bar=True, logger=self.trainer.state.fn != "fit")  # there `ValidationCurve` logs
+        # In a fit, `ValidationCurve` sends them to the loggers.
+        self.log_dict(metrics, prog_bar=True, logger=False if self.trainer.state.fn == "fit" else None)
         return logits
 
     def _loss_weights(self) -> Tensor | None:
