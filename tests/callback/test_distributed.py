@@ -11,7 +11,7 @@ from torch.utils import data
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.heads import HeadInitError
-from tests.callback.two_ranks import FIXED, X, Y, fit
+from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit
 from tests.toys import Toy, blobs, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -70,7 +70,7 @@ def test_init_head_before_fsdp_works_and_after_it_is_refused(ranks):
 
 def test_ddp_spawn_on_one_node():
     module = Toy(norm=True)
-    trainer(RGCHeadInit(**FIXED), strategy="ddp_spawn", devices=2).fit(module, loader(X, Y))
+    trainer(RGCHeadInit(**FIXED), LetGlooFinish(), strategy="ddp_spawn", devices=2).fit(module, loader(X, Y))
     torch.testing.assert_close(module.state_dict(), fit(loader(X, Y))[1], rtol=0, atol=1e-5)
 
 

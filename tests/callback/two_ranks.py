@@ -1,7 +1,9 @@
 """Run as one of two nodes by test_distributed.py. Starting processes is slow, so they share all the scenarios."""
 
 import os
+import time
 
+import lightning as L
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -33,6 +35,13 @@ class LoadingEarly(Toy):
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches
         return super().configure_optimizers()
+
+
+class LetGlooFinish(L.Callback):
+    """A process that exits straight after a collective can abort, while gloo's thread is still freeing its tensors."""
+
+    def teardown(self, *args, **kwargs):
+        time.sleep(1)
 
 
 def fit(batches, module=Toy, options=FIXED, **settings):
@@ -84,3 +93,4 @@ if __name__ == "__main__":
     }
     torch.save(results, f"rank{rank}.pt")
     dist.barrier()
+    LetGlooFinish().teardown()
