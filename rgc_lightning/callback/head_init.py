@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 from typing_extensions import override
 
+from rgc_lightning.callback.console import say
 from rgc_lightning.callback.data import overrides
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
 from rgc_lightning.callback.solving import ranks_of, solve_in_trainer
@@ -148,7 +148,7 @@ class RGCHeadInit(Callback):
                 self._postponed = any(ranks_of(trainer).gather(is_unset or has_late_hook))
                 if not self._postponed:
                     raise
-                _say(trainer, f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
+                say(f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -224,7 +224,7 @@ class RGCHeadInit(Callback):
     def _publish(self, trainer: Trainer, report: HeadReport) -> None:
         self._disable_multiplier(trainer, trainer.lightning_module)
         self.report = report
-        _say(trainer, str(report))
+        say(str(report))
         if report.status != "skipped":
             for logger in trainer.loggers:
                 logger.log_metrics(report.metrics(), step=trainer.global_step)
@@ -247,8 +247,3 @@ class RGCHeadInit(Callback):
         names = self._heads or self.options.head_names
         if self.disable_head_lr_multiplier and names:
             self._matched_groups = disable_multiplier(trainer, module, names)
-
-
-def _say(trainer: Trainer, message: str) -> None:
-    if trainer.is_global_zero:
-        tqdm.write(message)

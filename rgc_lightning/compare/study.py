@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rgc_lightning.callback.console import say
 from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES, arm_name
 from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.report import terminal_table, write_report
 from rgc_lightning.compare.results import ArmRuns, Curve, summarise
-from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.data.listing import STUDY_FILE
 from rgc_lightning.finetune.runs import FineTuneCLI
 from rgc_lightning.finetune.runs.command import DEFAULT_EPOCHS

@@ -16,10 +16,10 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.callback.console import say
 from rgc_lightning.finetune import network as networks
 from rgc_lightning.finetune import optimization
 from rgc_lightning.finetune.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, read_checkpoint
-from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.curve import ValidationCurve
 from rgc_lightning.finetune.data.module import ImageDataModule
 from rgc_lightning.finetune.data.preprocessing import Preprocessing

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from rgc_lightning.callback.console import say
 from rgc_lightning.finetune.classifier import ImageClassifier
-from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.data.decode import View
 from rgc_lightning.finetune.data.listing import examples, is_image, visible_files
 from rgc_lightning.finetune.network import best_precision

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 from typing_extensions import override
 
-from rgc_lightning.finetune.console import say
+from rgc_lightning.callback.console import say
 from rgc_lightning.finetune.data import cache
 from rgc_lightning.finetune.data.dataset import EachRowOnce, ImageSet, already_batched
 from rgc_lightning.finetune.data.decode import View

@@ -17,9 +17,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from typing_extensions import override
 
 from rgc_lightning.callback import RGCHeadInit
+from rgc_lightning.callback.console import say
 from rgc_lightning.finetune.checkpoints import METADATA_KEY, AtomicCheckpointIO, read_checkpoint
 from rgc_lightning.finetune.classifier import ImageClassifier
-from rgc_lightning.finetune.console import say
 from rgc_lightning.finetune.curve import ValidationCurve
 from rgc_lightning.finetune.data.module import ImageDataModule
 from rgc_lightning.finetune.evaluation import Evaluation

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from rgc_lightning.finetune.console import say
+from rgc_lightning.callback.console import say
 from rgc_lightning.finetune.evaluation import Evaluation
 
 DEFAULT_PROJECT = "rgc-lightning"
