@@ -37,6 +37,10 @@ class Provenance(NamedTuple):
     def read(cls, state: dict[str, Any] | None) -> Self | None:
         return cls(**state) if state else None
 
+    def is_recorded_in(self, state: dict[str, Any]) -> bool:
+        is_same_split = (self.root, self.held_out) == (state["root"], state["held_out"])
+        return is_same_split and torch.equal(self.trained.cpu(), state["trained"].cpu())
+
     def was_split_from(self, root: Path, listing: Listing) -> bool:
         """Return whether `listing` is the recorded data, in its place or moved."""
         if str(root) == self.root:

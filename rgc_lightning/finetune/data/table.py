@@ -2,12 +2,12 @@
 
 import csv
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rgc_lightning.finetune.data.listing import SPLIT_NAMES, Listing, Sample, examples, is_image, tidy, visible_files
+from rgc_lightning.finetune.data.listing import SPLIT_NAMES, Listing, Sample, examples, tidy, visible_files
+from rgc_lightning.finetune.data.lookup import images_by_ending, with_forward_slashes
 from rgc_lightning.finetune.spreadsheet import unguarded
 
 # For each column, the headers that it goes by, most telling first.
@@ -133,16 +133,11 @@ class _Locator:
         self._paths: dict[str, list[str]] | None = None
 
     def __call__(self, name: str) -> str:
-        name = name.replace("\\", "/").removeprefix("./")
+        name = with_forward_slashes(name)
         if (self._folder / name).is_file():
             return name
         if self._paths is None:
-            self._paths = defaultdict(list)
-            for path in filter(is_image, visible_files(self._folder)):
-                parts = tidy(path).split("/")
-                for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-                    self._paths[ending].append(path)
-                    self._paths[ending.rpartition(".")[0]].append(path)
+            self._paths = images_by_ending(visible_files(self._folder))
         matches = self._paths.get(name, [name])  # a missing file is listed later, among the unreadable ones
         if len(matches) > 1:
             raise ValueError(f"{name!r} could be any of {examples(matches)}. Name the folder with --data.images")

@@ -17,9 +17,7 @@ from typing_extensions import override
 
 from rgc_lightning.finetune.atomic import replacing
 from rgc_lightning.finetune.curve import ValidationCurve
-from rgc_lightning.finetune.data.listing import Sample
-from rgc_lightning.finetune.data.module import ImageDataModule
-from rgc_lightning.finetune.spreadsheet import write_csv
+from rgc_lightning.finetune.data.base import SplitDataModule
 
 BEST, LAST, CONFIG, METRICS = "best.ckpt", "last.ckpt", "config.yaml", "metrics.json"
 DEFAULT_ROOT = Path("runs")
@@ -104,10 +102,8 @@ class RunFolder(Checkpoint):
         write_config(self.path, self._record["settings"])
         self._write_metrics(finished=False)
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, ImageDataModule) and trainer.is_global_zero:
-            write_csv(self.path / "split.csv", Sample._fields, data.samples)
-            if unreadable := data.dataset("train").unreadable | data.dataset("val").unreadable:
-                write_csv(self.path / "unreadable.csv", ["path", "error"], unreadable.items())
+        if isinstance(data, SplitDataModule) and trainer.is_global_zero:
+            data.write_split(self.path)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

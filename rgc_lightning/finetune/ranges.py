@@ -1,0 +1,18 @@
+"""Arguments that must lie in a range."""
+
+from collections.abc import Callable
+
+_RANGES: dict[str, Callable[[float], bool]] = {
+    "at least 0": lambda value: value >= 0,
+    "at least 1": lambda value: value >= 1,
+    "from 0 to 1": lambda value: 0 <= value <= 1,
+    "at least 0 and under 1": lambda value: 0 <= value < 1,
+    "above 0 and at most 1": lambda value: 0 < value <= 1,
+}
+
+
+def expect(allowed: str, **arguments: float | None) -> None:
+    """Raise unless each of `arguments` is None or in the range that `allowed` describes."""
+    for name, value in arguments.items():
+        if value is not None and not _RANGES[allowed](value):
+            raise ValueError(f"Expected `{name}` to be {allowed}, got {value}.")
