@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from rgc_lightning.callback import RGCHeadInit
     from rgc_lightning.gated_softmax.layer import GatedSoftmax
     from rgc_lightning.gaussian import ClassStatistics
-    from rgc_lightning.heads import HeadReport, init_head
+    from rgc_lightning.heads import DetectorAdapter, HeadReport, init_head
 
-__all__ = ["ClassStatistics", "GatedSoftmax", "HeadReport", "RGCHeadInit", "init_head"]
+__all__ = ["ClassStatistics", "DetectorAdapter", "GatedSoftmax", "HeadReport", "RGCHeadInit", "init_head"]
 
 # Loaded on first use, so that `init_head` does not pay for Lightning, nor `--help` for torch.
 _HOMES = {
     "ClassStatistics": "gaussian",
+    "DetectorAdapter": "heads",
     "GatedSoftmax": "gated_softmax.layer",
     "HeadReport": "heads",
     "RGCHeadInit": "callback",

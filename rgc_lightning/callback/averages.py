@@ -6,6 +6,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from rgc_lightning.heads.layers import is_weight_average
+
 
 def values_for_averages(
     trainer: Trainer, module: LightningModule, values: dict[Tensor, Tensor]
@@ -24,7 +26,7 @@ def _averages(trainer: Trainer, module: LightningModule) -> Iterator[nn.Module]:
     holders: list[Any] = [*module.modules()]
     holders += [value for owner in (module, *trainer.callbacks) for value in vars(owner).values()]  # type: ignore[attr-defined]
     for holder in holders:
-        if any(cls.__name__.startswith(("AveragedModel", "ModelEma")) for cls in type(holder).__mro__):
+        if is_weight_average(holder):
             yield holder.module if hasattr(holder, "module") else holder.ema
 
 

@@ -8,6 +8,7 @@ from lightning_utilities.core.overrides import is_overridden
 
 from rgc_lightning.heads import HeadInitError
 from rgc_lightning.heads.loaders import length_of, plain_loader
+from rgc_lightning.heads.sampling import UNKNOWN_RUN, RunLength
 
 
 def training_loader(trainer: Trainer) -> Any:
@@ -27,12 +28,12 @@ def training_loader(trainer: Trainer) -> Any:
     )
 
 
-def training_rows(trainer: Trainer, loader: Any) -> tuple[float, float]:
-    """Return about how many rows the run will train on, and how many an epoch is limited to; `inf` if unknown."""
+def run_length(trainer: Trainer, loader: Any) -> RunLength:
+    """Return about how many rows the run will train on, and how many an epoch is limited to."""
     plain = plain_loader(loader)
     batch_size = None if plain is None else plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
     if plain is None or not batch_size or not will_train(trainer):
-        return math.inf, math.inf
+        return UNKNOWN_RUN
     step_rows = batch_size * trainer.world_size
     batch_rows = step_rows if hasattr(plain.sampler, "num_replicas") else batch_size
     epoch_rows = (length_of(plain) or math.inf) * batch_rows
@@ -42,7 +43,7 @@ def training_rows(trainer: Trainer, loader: Any) -> tuple[float, float]:
     epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
     steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
     rows = min((epochs or 0) * min(epoch_rows, limited_rows), steps * trainer.accumulate_grad_batches * step_rows)
-    return rows, limited_rows if limited_rows < epoch_rows else math.inf
+    return RunLength(rows, limited_rows if limited_rows < epoch_rows else math.inf)
 
 
 def will_train(trainer: Trainer) -> bool:

@@ -1,6 +1,5 @@
 """Solve a LightningModule's head from what its Trainer knows."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from rgc_lightning.callback.averages import values_for_averages
-from rgc_lightning.callback.data import lightning_shards, training_loader, training_rows, will_train
+from rgc_lightning.callback.data import lightning_shards, run_length, training_loader, will_train
 from rgc_lightning.callback.steps import runners_for
 from rgc_lightning.heads import HeadReport
 from rgc_lightning.heads.core import solve_heads
 from rgc_lightning.heads.options import Options
 from rgc_lightning.heads.ranks import Ranks
-from rgc_lightning.heads.sampling import row_limit
 from rgc_lightning.heads.state import Change, isolated_randomness, restoring
 
 
@@ -32,9 +30,6 @@ def solve_in_trainer(
     schedules += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     with isolated_randomness(module.device), restoring(schedules):
         loader: Any = dataloader if own_loader else ranks.own(lambda: training_loader(trainer))
-        rows, epoch_limit = training_rows(trainer, loader)
-        if options.max_samples == "auto" and epoch_limit < (row_limit("auto", 0, rows) or math.inf):
-            options = replace(options, max_samples=int(epoch_limit))
         if options.calibration == "auto" and not will_train(trainer):
             options = replace(options, calibration="predictive")
         report, change = solve_heads(
@@ -43,7 +38,7 @@ def solve_in_trainer(
             runners_for(trainer, module, options, own_loader, batch_hook),
             options,
             ranks,
-            training_rows=rows,
+            run=run_length(trainer, loader),
             same_on_all_ranks=lightning_shards(trainer) and not own_loader,
             progress=trainer.progress_bar_callback is not None,
         )

@@ -12,7 +12,7 @@ from rgc_lightning.callback.data import overrides
 from rgc_lightning.heads import HeadInitError
 from rgc_lightning.heads.loss import stop_at_backward
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.plain import probe_step
+from rgc_lightning.heads.plain import forward_runner
 from rgc_lightning.heads.trace import Runner
 
 _RANDOM_LAYER = re.compile("Drop|StochasticDepth")
@@ -36,12 +36,9 @@ def runners_for(
             module.on_train_batch_start(batch, 0)
         return batch
 
-    def forward(batch: Any, position: int, labels: Tensor) -> Tensor:
-        with trainer.precision_plugin.train_step_context():
-            return probe_step(module, options)(batch, position, labels)
-
+    precision = trainer.precision_plugin.train_step_context
     if options.forward is not None:
-        return [Runner(prepare, forward, "probe")]
+        return [forward_runner(module, options, prepare, precision)]
     step = _training_step(trainer, module)
     runners = [Runner(prepare, step, "real"), Runner(prepare, _in_training_mode(step, module), "real")]
     if own_loader:
@@ -49,7 +46,7 @@ def runners_for(
         runners.append(Runner(prepare, step, "unusable", note))
     if own_loader and overrides(module, "forward"):
         note = "`training_step` does not accept these batches, so they went straight to `forward`."
-        runners.append(Runner(prepare, forward, "probe", note))
+        runners.append(forward_runner(module, options, prepare, precision, note))
     return runners
 
 

@@ -17,6 +17,10 @@ def float64_device(device: torch.device | str) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
+def _divisor(mass: Tensor) -> Tensor:
+    return mass.where(mass > 0, 1)
+
+
 class ClassStatistics:
     """Class counts, class means and the pooled within-class covariance of a stream of rows, in float64.
 
@@ -39,6 +43,7 @@ class ClassStatistics:
         self.num_classes = num_classes
         self._placed = False
         self._counts = torch.zeros(num_classes, dtype=torch.int64)
+        self._mass = torch.zeros(num_classes, dtype=torch.float64)
         self._anchors = torch.zeros(num_classes, num_features, dtype=torch.float64)
         self._sums = torch.zeros_like(self._anchors)
         self._products = torch.zeros(num_features, num_features, dtype=torch.float64)
@@ -50,13 +55,18 @@ class ClassStatistics:
 
     def to(self, device: torch.device | str) -> Self:
         """Move the state to `device` (the CPU in place of MPS)."""
-        for name in ("_counts", "_anchors", "_sums", "_products", "_bad_rows"):
+        for name in ("_counts", "_mass", "_anchors", "_sums", "_products", "_bad_rows"):
             setattr(self, name, getattr(self, name).to(float64_device(device)))
         self._placed = True
         return self
 
-    def update(self, features: Tensor, labels: Tensor, mask: Tensor | None = None) -> Self:
-        """Add `features` [N, D] with integer `labels` [N]. Rows where the boolean `mask` [N] is false are left out."""
+    def update(
+        self, features: Tensor, labels: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+    ) -> Self:
+        """Add `features` [N, D] with integer `labels` [N]. Rows where the boolean `mask` [N] is false are left out.
+
+        With positive `weights` [N], a row counts as that many in everything but `counts`.
+        """
         self._check_shapes(features, labels)
         if not len(features):
             return self
@@ -76,7 +86,14 @@ class ClassStatistics:
         self._anchor_new_classes(rows, labels, mask)
         rows.sub_(self._anchors[labels]).masked_fill_(~mask[:, None], 0)
         self._counts.index_add_(0, labels, mask.long())
-        self._sums.index_add_(0, labels, rows)
+        if weights is None:
+            self._mass.index_add_(0, labels, mask.double())
+            self._sums.index_add_(0, labels, rows)
+        else:
+            weights = weights.to(self.device).double().where(mask, 0)
+            self._mass.index_add_(0, labels, weights)
+            self._sums.index_add_(0, labels, weights[:, None] * rows)
+            rows.mul_(weights.sqrt()[:, None])
         # The product is symmetric, so only the blocks from the diagonal rightwards are added; `scatter` mirrors them.
         for start in range(0, self.num_features, _PANEL):
             self._products[start : start + _PANEL, start:].addmm_(rows[:, start : start + _PANEL].T, rows[:, start:])
@@ -91,21 +108,22 @@ class ClassStatistics:
             )
         if not self._placed and other._placed:
             self.to(other.device)
-        counts, means, scatter = (value.to(self.device) for value in (other.counts, other.means, other.scatter))
+        mass, means, scatter = (value.to(self.device) for value in (other.mass, other.means, other.scatter))
         self._anchors = torch.where(self._counts[:, None] > 0, self._anchors, means)
-        sums = counts[:, None] * (means - self._anchors)
+        sums = mass[:, None] * (means - self._anchors)
         self._products += scatter + sums.T @ (means - self._anchors)
         self._sums += sums
-        self._counts += counts
+        self._counts += other.counts.to(self.device)
+        self._mass += mass
         return self
 
     def all_reduce(self, total: Callable[[Tensor], Tensor]) -> Self:
         """Merge with the statistics of other processes, given a function that sums a tensor over all of them."""
-        counts, means, scatter = self.counts, self.means, self.scatter
-        self._counts = total(counts)
-        self._anchors = total(counts[:, None] * means) / self._counts.clamp(min=1)[:, None]
+        mass, means, scatter = self.mass, self.means, self.scatter
+        self._counts, self._mass = total(self._counts), total(mass)
+        self._anchors = total(mass[:, None] * means) / _divisor(self._mass)[:, None]
         shift = means - self._anchors
-        self._products = total(scatter + (counts[:, None] * shift).T @ shift)
+        self._products = total(scatter + (mass[:, None] * shift).T @ shift)
         self._sums.zero_()
         return self
 
@@ -120,21 +138,27 @@ class ClassStatistics:
         return self._counts.clone()
 
     @property
+    def mass(self) -> Tensor:
+        """Summed weights of each class's rows, [K]."""
+        self.check()
+        return self._mass.clone()
+
+    @property
     def means(self) -> Tensor:
         """Class means, [K, D]; zero for a class with no rows."""
-        return self._anchors + self._sums / self.counts.clamp(min=1)[:, None]
+        return self._anchors + self._sums / _divisor(self.mass)[:, None]
 
     @property
     def scatter(self) -> Tensor:
         """Sum of the outer products of each row's distance from its class mean, [D, D]."""
-        drift = self._sums / self.counts.clamp(min=1).double().sqrt()[:, None]
+        drift = self._sums / _divisor(self.mass).sqrt()[:, None]
         upper = torch.addmm(self._products, drift.T, drift, alpha=-1).triu_()
         return upper + upper.triu(1).T
 
     @property
     def covariance(self) -> Tensor:
         """Pooled within-class covariance, `scatter` / N, [D, D]."""
-        return self.scatter.div_(self._counts.sum().clamp(min=1))
+        return self.scatter.div_(_divisor(self._mass.sum()))
 
     def _anchor_new_classes(self, rows: Tensor, labels: Tensor, mask: Tensor) -> None:
         positions = torch.arange(len(rows), device=self.device).where(mask, -1)

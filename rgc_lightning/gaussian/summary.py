@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rgc_lightning.gaussian.sample import RowSample
 from rgc_lightning.gaussian.statistics import ClassStatistics
 
 # The Gram product runs several times faster on blocks of this size than on a loader's batches.
 _BLOCK_ROWS = 2048
-_KEY_RANGE = 2**32
-_GOLDEN_STEP = 2_654_435_761  # its multiples spread evenly over the key range, so small keys spread over the stream
 
 
 class Rows(NamedTuple):
@@ -45,12 +44,11 @@ class FeatureSummary:
         self.statistics = ClassStatistics(num_features, num_classes).to(device)
         device = self.statistics.device
         self.class_mass = torch.zeros(num_classes, dtype=torch.float64, device=device)
-        self._capacity = capacity
         self._next_position, self._stride = rank, world_size
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
         self._pending_rows = 0
-        self._keys = torch.zeros(0, dtype=torch.int64, device=device)
-        self._sample = Rows(torch.zeros(0, num_features, dtype=torch.float32, device=device), self._keys)
+        no_labels = torch.zeros(0, dtype=torch.int64, device=device)
+        self._sample = RowSample(capacity, no_labels.float().view(0, num_features), no_labels)
 
     def update(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """Add `features` [N, D] and `labels` [N], which the caller must not write to afterwards.
@@ -81,26 +79,16 @@ class FeatureSummary:
 
         positions = self._next_position + self._stride * torch.arange(len(labels), device=device)
         self._next_position += self._stride * len(labels)
-        keys = (positions * _GOLDEN_STEP % _KEY_RANGE).where(counted, _KEY_RANGE)
-        self._keep_smallest([(self._keys, *self._sample), (keys, features, labels)])
+        self._sample.offer(positions, counted, features, labels)
 
     def all_reduce(self, total: Callable[[Tensor], Tensor], gather: Callable[[Any], list[Any]]) -> None:
         """Merge with other processes, given functions that sum a tensor and gather an object over all of them."""
         self.statistics.all_reduce(total)
         self.class_mass = total(self.class_mass)
-        # Keys travel first, so that only the rows that make the cut are sent.
-        keys = self._keys.cpu()
-        winners = torch.isin(keys, torch.cat(gather(keys)).sort().values[: self._capacity])
-        parts = gather([column.cpu()[winners] for column in (keys, *self._sample)])
-        self._keep_smallest([tuple(column.to(self.statistics.device) for column in part) for part in parts])
+        self._sample.all_reduce(gather)
 
     @property
     def sample(self) -> Rows:
         """The sampled rows in float64, in an order in which any prefix is an even sample too."""
-        counted = self._keys < _KEY_RANGE
-        return Rows(self._sample.features[counted].double(), self._sample.labels[counted])
-
-    def _keep_smallest(self, parts: list[tuple[Tensor, ...]]) -> None:
-        keys, features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-        kept = keys.argsort(stable=True)[: self._capacity]
-        self._keys, self._sample = keys[kept], Rows(features[kept], labels[kept])
+        features, labels = self._sample.columns
+        return Rows(features.double(), labels)

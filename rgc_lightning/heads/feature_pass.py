@@ -1,10 +1,11 @@
-"""Stream batches through a model into one feature summary for each head."""
+"""Stream batches through a model into one summary for each head, in step with the other ranks."""
 
 import itertools
 import math
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,56 +13,83 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from rgc_lightning.gaussian import FeatureSummary
-from rgc_lightning.heads.audit import LabelAudit
-from rgc_lightning.heads.errors import HeadInitError
-from rgc_lightning.heads.find import find_heads
-from rgc_lightning.heads.labels import class_indices, find_labels, is_one_against_rest, read_pull
-from rgc_lightning.heads.layers import Layer, classes_of, named_modules
+from rgc_lightning.gaussian import FeatureSummary, LinearHead, Solution
+from rgc_lightning.gaussian.folds import ImageFolds
+from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
+from rgc_lightning.heads.layers import Layer, named_modules
 from rgc_lightning.heads.loaders import Batches, length_of
 from rgc_lightning.heads.norms import RunningStatistics
 from rgc_lightning.heads.options import Options
 from rgc_lightning.heads.ranks import Ranks
-from rgc_lightning.heads.trace import Batch, Runner, Trace, trace_to_layers, trace_to_loss
+from rgc_lightning.heads.report import HeadReport
+from rgc_lightning.heads.trace import Runner, Trace
+
+Summary = TypeVar("Summary", FeatureSummary, ImageFolds)
+_PROBED_BATCHES = 8
 
 
-class FeaturePass:
-    """Finds the heads on the first batch, with the first of `runners` that works, and then reads all batches."""
+class FeaturePass(ABC, Generic[Summary]):
+    """Finds the heads on the first batch, with the first of `runners` that works, and then reads all batches.
+
+    A subclass says how its kind of model turns a batch into rows, and those into a head.
+    """
+
+    summaries: dict[str, Summary]
 
     def __init__(
         self, model: nn.Module, batches: Batches, runners: Sequence[Runner], options: Options, ranks: Ranks
     ) -> None:
-        self._options, self._ranks = options, ranks
+        self._model, self._options, self._ranks = model, options, ranks
         self._open(batches)
-        found = [each for each in ranks.each(lambda: self._probe(model, runners)) if each is not None]
+        found = [each for each in ranks.each(lambda: self._probe(runners)) if each is not None]
         if not found:
             raise HeadInitError("The training loader is empty: it gave no batch to solve the head from.")
         self.runner = runners[found[0][0]]
         modules: dict[str, Any] = named_modules(model)
         self.heads: dict[str, Layer] = {name: modules[name] for name in found[0][1]}
-        self.summaries = {name: self._new_summary(layer) for name, layer in self.heads.items()}
-        self._rows_read = 0
+        self._samples_read = 0
         self._fetched: tuple[Any, Tensor | None] | None = None
-        self._batches_read = 0
-        self.audit = LabelAudit(*next(iter(self.heads.items())))
-        self.gain, self.one_against_rest = 1.0, False
 
     def run(self, running: RunningStatistics, progress: bool) -> None:
         """Read this rank's batches, in step with the other ranks."""
+        self._running: RunningStatistics = running
+        positions = itertools.count()
         with tqdm(desc="RGC features", total=self._length, disable=not progress, leave=False, unit="batch") as bar:
             while any(self._ranks.each(self._fetch)):
-                self._ranks.each(lambda: self._step(running))
+                self._ranks.each(lambda: self._step(next(positions)))
                 bar.update()
         for summary in self.summaries.values():
             self._ranks.each(summary.finish)
             if self._ranks.size > 1:
                 summary.all_reduce(self._ranks.sum, self._ranks.gather)
-        self.audit.all_reduce(self._ranks)
 
+    @abstractmethod
+    def describe(self, uses_batch_statistics: bool) -> HeadReport:
+        """Return what is known before the solve, or raise if the rows cannot give a right head. All ranks call it."""
+
+    @abstractmethod
+    def is_trained(self, name: str) -> bool:
+        """Return whether the head `name` fits its rows too well to be a fresh one."""
+
+    @abstractmethod
+    def solve(self, name: str, options: Options, reference: LinearHead | None) -> Solution:
+        """Return the new head for the layer `name`."""
+
+    @abstractmethod
     def trace_first_batch(self) -> Trace | None:
-        if self._first is None:
-            return None
-        return trace_to_layers(self.runner, self._prepared(self.runner, self._first, 0), self.heads, Trace())
+        """Return rows of the first batch with the heads' present outputs for them; None on a rank with no batch."""
+
+    @abstractmethod
+    def _find_heads(self, runner: Runner, batch: Any, position: int) -> list[str]:
+        """Return the names of the heads, or raise `SkippedBatch`."""
+
+    @abstractmethod
+    def _read(self, batch: Any, position: int, weights: Tensor | None) -> None:
+        """Add a batch's rows to the summaries, under the weights that `_admit` gives its samples."""
+
+    @abstractmethod
+    def _idle(self, batch: Any, position: int) -> None:
+        """Run a batch as `_read` does, and keep nothing."""
 
     def _open(self, batches: Batches) -> None:
         ranks = self._ranks
@@ -72,6 +100,7 @@ class FeaturePass:
         stream = ranks.own(lambda: iter(batches))
         opening = ranks.own(lambda: list(itertools.islice(stream, 1)))
         self._first = opening[0][0] if opening else None
+        self._first_position = 0
         self._stream: Iterator[tuple[Any, Tensor | None]] = itertools.chain(opening, stream)
         self._shuffled = batches.weights is not None
         self._limit = math.inf
@@ -83,13 +112,27 @@ class FeaturePass:
             self._stream = itertools.islice(self._stream, ranks.index, None, ranks.size)
             self._length = None
 
-    def _probe(self, model: nn.Module, runners: Sequence[Runner]) -> tuple[int, list[str]] | None:
+    def _probe(self, runners: Sequence[Runner]) -> tuple[int, list[str]] | None:
         if self._first is None:
             return None
+        tried: list[tuple[Any, Tensor | None]] = []
+        while True:
+            try:
+                found = self._choose_runner(runners)
+            except SkippedBatch:
+                self._first_position += 1
+                tried += itertools.islice(self._stream, self._first_position + 1 - len(tried))
+                if not self._first_position < len(tried) <= _PROBED_BATCHES:
+                    raise
+                self._first = tried[-1][0]
+            else:
+                self._stream = itertools.chain(tried, self._stream)
+                return found
 
+    def _choose_runner(self, runners: Sequence[Runner]) -> tuple[int, list[str]]:
         def attempt(runner: Runner) -> list[str] | Exception:
             try:
-                return find_heads(model, runner, self._prepared(runner, self._first, 0), self._options)
+                return self._find_heads(runner, self._first, self._first_position)
             except HeadInitError:
                 raise
             except Exception as error:
@@ -106,69 +149,36 @@ class FeaturePass:
         outcome.add_note("This happened while RGC ran one batch to find the head. forward= chooses what it runs.")
         raise outcome
 
-    def _new_summary(self, layer: Layer) -> FeatureSummary:
-        size = layer.weight.shape[1], classes_of(layer)
-        capacity = self._options.sample_rows(*size)
-        return FeatureSummary(*size, capacity, layer.weight.device, self._ranks.index, self._ranks.size)
-
-    def _prepared(self, runner: Runner, batch: Any, position: int) -> Batch:
+    def _prepared(self, runner: Runner, batch: Any) -> Any:
         if batch is self._first:  # it is used again, and a step may write to its batch
-            batch = apply_to_collection(batch, Tensor, Tensor.clone)
-        batch = runner.prepare(batch)
-        return Batch(batch, position, class_indices((self._options.get_labels or find_labels)(batch)))
+            batch = apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
+        return runner.prepare(batch)
 
     def _fetch(self) -> bool:
-        self._fetched = next(self._stream, None) if self._rows_read < self._limit else None
+        self._fetched = next(self._stream, None) if self._samples_read < self._limit else None
         return self._fetched is not None
 
-    def _trace(self, raw: Any) -> tuple[Trace, Tensor]:
-        batch, is_first = self._prepared(self.runner, raw, self._batches_read), self._batches_read == 0
-        self._batches_read += 1
-        if self.runner.loss != "real" and not (is_first and self.runner.loss == "probe"):
-            return trace_to_layers(self.runner, batch, self.heads, Trace()), batch.labels
-        trace = trace_to_loss(self.runner, batch, self.heads, self._options.ignore_index, gain=is_first)
-        if is_first:
-            self.gain, self.one_against_rest = trace.gain, any(map(is_one_against_rest, trace.gradients.values()))
-        if self.runner.loss == "probe":
-            trace.gradients.clear()
-        return trace, batch.labels
-
-    def _step(self, running: RunningStatistics) -> None:
+    def _step(self, position: int) -> None:
         if self._fetched is not None:
-            self._read(*self._fetched, running)
+            self._read(self._fetched[0], position, self._fetched[1])
         elif self._first is not None:
             # Steps may hold collectives, such as SyncBatchNorm's, in which the busy ranks would wait for this one.
-            self._trace(self._first)
+            self._idle(self._first, position)
 
-    def _read(self, batch: Any, weights: Tensor | None, running: RunningStatistics) -> None:
-        trace, given = self._trace(batch)
-        if self.runner.loss == "real" and not trace.gradients:
-            return  # the step skipped this batch
-        if weights is None or len(weights) != len(given):  # a collate function may drop or multiply rows
-            weights = torch.ones(len(given), dtype=torch.float32)
-        weights = weights * (self._rows_read + (weights > 0).cumsum(0) <= self._limit)
-        rows = int(weights.count_nonzero())
-        self._rows_read += rows
-        running.add_last_batch(rows)
-
-        for name, summary in self.summaries.items():
-            features = trace.features.get(name)
-            if features is None or len(features) != len(given) or trace.calls[name] > 1:
-                raise HeadInitError(f"`{name}` did not see one row for each of a batch's {len(given)} labels.")
-            given, weights = (column.to(features.device, non_blocking=True) for column in (given, weights))
-            labels, counted = given, weights * (given != self._options.ignore_index)
-            is_main = name == next(iter(self.heads))
-            if name in trace.gradients:
-                pull = read_pull(trace.gradients[name])
-                labels, counted = pull.classes, counted * pull.strength / pull.strength.mean().clamp(min=1e-30)
-                if is_main:
-                    self.audit.compare(given, pull, counted > 0, trace.out_of_range)
-            if is_main and not self._shuffled:
-                self.audit.note_order(labels)
-            summary.update(features, labels, counted)
+    def _admit(self, weights: Tensor | None, size: int) -> Tensor:
+        """Count the batch of `size` samples that has just run, and return their weights: zero past the limit."""
+        if weights is None or len(weights) != size:  # a collate function may drop or multiply samples
+            weights = torch.ones(size, dtype=torch.float32)
+        weights = weights * (self._samples_read + (weights > 0).cumsum(0) <= self._limit)
+        admitted = int(weights.count_nonzero())
+        self._samples_read += admitted
+        self._running.add_last_batch(admitted)
+        return weights
 
 
 def fingerprint(batch: Any) -> str:
     sums: list[float] = []
-    apply_to_collection(batch, Tensor, lambda tensor: sums.append(float(tensor.cpu().double().sum())))
+    apply_to_collection(
+        batch, Tensor, lambda tensor: sums.append(float(tensor.cpu().double().sum())), allow_frozen=True
+    )
     return repr(sums)

@@ -4,7 +4,7 @@ import difflib
 
 from torch import Tensor, nn
 
-from rgc_lightning.heads.errors import HeadInitError
+from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.labels import check_range, read_pull
 from rgc_lightning.heads.layers import (
     Layer,
@@ -29,6 +29,11 @@ def find_heads(model: nn.Module, runner: Runner, batch: Batch, options: Options)
         heads = [name for name in trace.features if name in heads or name in options.head_names]
     else:
         trace = trace_to_loss(runner, batch, layers, options.ignore_index)
+        if not trace.has_loss:
+            raise SkippedBatch(
+                "`training_step` gave no loss on any of the first batches, so the head cannot be found. Pass forward=, "
+                "a function from the module and a batch to logits."
+            )
         heads = [name for name, found in trace.gradients.items() if _acts_as_logits(found, labels, runner)]
     if not heads:
         raise _explain_absence(trace, layers, labels, options)

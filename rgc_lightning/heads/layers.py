@@ -40,6 +40,11 @@ def is_auxiliary(name: str) -> bool:
     return any(part.lower().startswith("aux") for part in name.split("."))
 
 
+def is_weight_average(holder: object) -> bool:
+    """Return whether `holder` is one of torch's or timm's EMA and SWA wrappers."""
+    return any(cls.__name__.startswith(("AveragedModel", "ModelEma")) for cls in type(holder).__mro__)
+
+
 def outputs_of(layer: Layer) -> int:
     return layer.weight.shape[0]
 
@@ -83,10 +88,17 @@ def check_writable(model: nn.Module, name: str, layer: Layer) -> None:
             )
 
 
-def read_head(layer: Layer) -> LinearHead:
-    """Return the layer's linear part on the CPU in float64, a single logit as two classes."""
+def linear_part(layer: Layer) -> LinearHead:
+    """Return the layer's weight and bias on the CPU in float64."""
     weight = layer.weight.detach().cpu().double().flatten(1)
-    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().cpu().double()
+    return LinearHead(
+        weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().cpu().double()
+    )
+
+
+def read_head(layer: Layer) -> LinearHead:
+    """Return the layer's linear part, a single logit as two classes."""
+    weight, bias = linear_part(layer)
     if len(weight) == 1:
         return LinearHead(torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2)
     return LinearHead(weight, bias)
@@ -94,7 +106,7 @@ def read_head(layer: Layer) -> LinearHead:
 
 def fit_outputs(layer: Layer, head: LinearHead) -> LinearHead:
     """Return `head` with as many outputs as `layer`: a single logit is the difference of two classes."""
-    return LinearHead(head.weight.diff(dim=0), head.bias.diff()) if outputs_of(layer) == 1 else head
+    return LinearHead(head.weight.diff(dim=0), head.bias.diff()) if len(head.bias) > outputs_of(layer) else head
 
 
 def values_for(name: str, layer: Layer, head: LinearHead) -> dict[Tensor, Tensor]:

@@ -79,8 +79,13 @@ def plain_loader(loader: Any) -> DataLoader | None:
     return loader
 
 
-def private_batches(loader: Iterable[Any], limit: int | None, ranks: Ranks, same_on_all_ranks: bool) -> Batches:
-    """Return batches like `loader`'s, from a private copy if it is a plain loader and from itself if not."""
+def private_batches(
+    loader: Iterable[Any], limit: int | None, ranks: Ranks, same_on_all_ranks: bool, by_class: bool = True
+) -> Batches:
+    """Return batches like `loader`'s, from a private copy if it is a plain loader and from itself if not.
+
+    `by_class` says that a sample has one class, so that a `limit` can spare the rare ones.
+    """
     plain = plain_loader(loader)
     if plain is None:
         return Batches(loader, None, limit)
@@ -93,7 +98,7 @@ def private_batches(loader: Iterable[Any], limit: int | None, ranks: Ranks, same
     elif (found := _population(plain)) is not None:
         population, batching = found
         sharded = same_on_all_ranks or hasattr(batching.sampler, "num_replicas")
-        needs_labels = limit is not None and limit < len(population.indices)
+        needs_labels = by_class and limit is not None and limit < len(population.indices)
         selection = select(population, known_labels(plain.dataset) if needs_labels else None, limit)
         if sharded:
             # Equal shares, because a step that gathers from all ranks needs their batches to be of one size.

@@ -1,6 +1,7 @@
 """`init_head`, for any module and with no Trainer."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def init_head(
     batch statistics, and get new running statistics to match.
 
     Args:
-        model: Any module whose output is, or starts with, logits.
+        model: Any module whose output is, or starts with, logits; or a detector, or a module that passes its
+            arguments on to one.
         dataloader: A DataLoader, which is copied and left untouched, or any iterable of batches.
         distributed: If a process group exists, share the work; every rank must then make this call.
         verbose: Show a progress bar and print the report.
@@ -43,7 +45,7 @@ def init_head(
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(like.device, like.dtype if tensor.is_floating_point() and tensor.ndim > 1 else None)
 
-    runner = Runner(lambda batch: apply_to_collection(batch, Tensor, move), probe_step(model, settings), "probe")
+    runner = forward_runner(model, settings, lambda batch: apply_to_collection(batch, Tensor, move))
     report, change = solve_heads(model, dataloader, [runner], settings, ranks, progress=verbose)
     if verbose and ranks.index == 0:
         print(report)
@@ -51,10 +53,24 @@ def init_head(
     return report
 
 
-def probe_step(model: nn.Module, options: Options) -> Callable[[Any, int, Tensor], Tensor]:
-    """Return a step that calls the model and rewards the logit of each row's label."""
+def forward_runner(
+    model: nn.Module,
+    options: Options,
+    prepare: Callable[[Any], Any],
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    note: str | None = None,
+) -> Runner:
+    """Return a runner that calls the model, and rewards the logit of each row's label."""
+
+    def reach_detector(batch: Any) -> None:
+        with precision():
+            (options.forward or _call_with_targets)(model, batch)
 
     def step(batch: Any, position: int, labels: Tensor) -> Tensor:
+        with precision():
+            return reward(batch, labels)
+
+    def reward(batch: Any, labels: Tensor) -> Tensor:
         logits = _logits_in((options.forward or _call)(model, batch))
         logits = logits.reshape(len(logits), -1)
         if len(logits) != len(labels):
@@ -65,7 +81,13 @@ def probe_step(model: nn.Module, options: Options) -> Callable[[Any, int, Tensor
         wanted = labels[:, None].to(logits.device) == torch.arange(logits.shape[1], device=logits.device)
         return F.cross_entropy(logits.float(), wanted.float())
 
-    return step
+    return Runner(prepare, step, "probe", note, reach_detector)
+
+
+def _call_with_targets(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch[:2]) if isinstance(batch, tuple | list) else model(batch)
 
 
 def _call(model: nn.Module, batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """Which rows of a map-style data set the feature pass reads."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,15 +16,34 @@ class Selection(NamedTuple):
     weights: Tensor  # [N], how many training rows each stands for
 
 
-def row_limit(max_samples: int | Literal["auto"] | None, num_classes: int, training_rows: float) -> int | None:
-    """Return the most rows to read before a run that will train on `training_rows`, repeats included.
+class RunLength(NamedTuple):
+    """In samples; infinite if unknown."""
 
-    A forward pass costs a third of a training step, so half the training rows add a sixth to the run at most.
-    """
-    if max_samples != "auto":
-        return max_samples
-    fewest, most = max(2048, 10 * num_classes), max(20_000, 20 * num_classes)
-    return int(min(most, max(fewest, training_rows / 2)))
+    training: float  # what the run will train on, repeats included
+    epoch_limit: float  # what an epoch is cut down to, as by `limit_train_batches`
+
+
+UNKNOWN_RUN = RunLength(math.inf, math.inf)
+MaxSamples = int | Literal["auto"] | None
+
+
+def row_limit(max_samples: MaxSamples, num_classes: int, training: float, epoch_limit: float = math.inf) -> int | None:
+    """Return the most samples that a classifier's pass reads before a run of this `RunLength`."""
+    return _auto_limit(2048, 20_000, num_classes, training, epoch_limit) if max_samples == "auto" else max_samples
+
+
+def image_limit(max_samples: MaxSamples, num_classes: int, training: float, epoch_limit: float) -> int | None:
+    """Return the same for a detector, whose images each cost more and give many rows."""
+    return _auto_limit(256, 2000, num_classes, training, epoch_limit) if max_samples == "auto" else max_samples
+
+
+def _auto_limit(fewest: int, most: int, num_classes: int, training: float, epoch_limit: float) -> int:
+    """A forward pass costs a third of a training step, so half the training samples add a sixth to the run at most."""
+
+    def limit(classes: int) -> int:
+        return int(min(max(most, 20 * classes), max(fewest, 10 * classes, training / 2)))
+
+    return int(epoch_limit) if epoch_limit < limit(0) else limit(num_classes)
 
 
 def select(population: Selection, labels: Tensor | None, limit: int | None) -> Selection:

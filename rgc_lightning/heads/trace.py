@@ -1,6 +1,6 @@
 """Run one batch while watching some layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,12 +24,14 @@ class Runner:
         loss: "real" for the loss that training minimises, which then has the last word on each row's label; "probe"
             for one that merely rewards the labelled logit; "unusable" if `step` may fail once it is past the head.
         note: What the report should say if this runner is used.
+        reach_detector: Stands in for `step` on a detector, if `step` needs a classifier's logits.
     """
 
     prepare: Callable[[Any], Any]
     step: Callable[[Any, int, Tensor], Tensor | None]
     loss: Literal["real", "probe", "unusable"]
     note: str | None = None
+    reach_detector: Callable[[Any], Any] | None = None
 
 
 class Batch(NamedTuple):
@@ -50,6 +52,7 @@ class Trace:
     gradients: dict[str, Tensor] = field(default_factory=dict)  # [N, K], only of layers that the loss reads directly
     out_of_range: list[Tensor] = field(default_factory=list)  # counts of labels that the loss would fail on
     gain: float = 1.0
+    has_loss: bool = False
 
     def record(self, name: str, layer: Layer, args: Any, kwargs: Any) -> bool:
         """Note a call, and return whether its input is one row a sample."""
@@ -73,7 +76,7 @@ def trace_to_layers(runner: Runner, batch: Batch, layers: dict[str, Layer], trac
         if len(trace.calls) == len(layers):
             raise _Done
 
-    with _hooked(layers, watch), suppress(_Done, Backward), torch.no_grad():
+    with hooked(layers, watch), suppress(_Done, Backward), torch.no_grad():
         runner.step(*batch)
     return trace
 
@@ -102,7 +105,7 @@ def trace_to_loss(
             return output.detach()
         return cuts[name].to(output.dtype, copy=True).view(output.shape)
 
-    with torch.enable_grad(), _hooked(layers, cut), exits:
+    with torch.enable_grad(), hooked(layers, cut), exits:
         try:
             loss = runner.step(*batch)
         except Backward as stop:
@@ -111,7 +114,7 @@ def trace_to_loss(
             if trace.features:
                 check_range(batch.labels, classes_of(layers[list(trace.features)[-1]]), ignore_index)
             raise
-    trace.out_of_range = watch.out_of_range
+    trace.out_of_range, trace.has_loss = watch.out_of_range, loss is not None
     if cuts and loss is not None and loss.requires_grad:
         trace.gain = watch.gain(list(cuts.values())) if gain else 1.0
         gradients = torch.autograd.grad(loss, list(cuts.values()), torch.ones_like(loss), allow_unused=True)
@@ -119,7 +122,8 @@ def trace_to_loss(
     return trace
 
 
-def _hooked(layers: dict[str, Layer], hook: Callable[..., Tensor | None]) -> ExitStack:
+def hooked(layers: Mapping[str, Layer], hook: Callable[..., Tensor | None]) -> ExitStack:
+    """Call `hook` with each layer's name, itself, its arguments and its output, until the result is closed."""
     with ExitStack() as handles:
         for name, layer in layers.items():
             handles.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
