@@ -35,6 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _train(command: str, args: Sequence[str], classes: Classes) -> None:
+    import rgc_lightning.detection  # noqa: F401  # so that `--model ObjectDetector` needs no module's name
     from rgc_lightning.finetune.runs import FineTuneCLI
 
     _quieten()
@@ -47,16 +48,27 @@ def _predict(command: str, args: Sequence[str], classes: Classes) -> None:
         "--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders"
     )
     parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="default: %(default)s")
-    parser.add_argument("--top_k", type=int, default=3, help="classes to give for each image; default: %(default)s")
-    parser.add_argument("--data.batch_size", dest="batch_size", type=int, default=32, help="default: %(default)s")
+    parser.add_argument("--top_k", type=int, help="a classifier's classes to give for each image; default: 3")
+    parser.add_argument("--threshold", type=float, help="the least probability of a detector's boxes; default: 0.5")
+    parser.add_argument("--draw", type=Path, metavar="FOLDER", help="where to save the images with a detector's boxes")
+    parser.add_argument("--data.batch_size", dest="batch_size", type=int, help="default: 32, and 4 for a detector")
     parser.add_argument("--trainer.accelerator", dest="accelerator", choices=["auto", "cpu"], help="default: auto")
     parser.add_argument("--trainer.precision", dest="precision", help="such as 32-true; default: the fastest")
     options = vars(parser.parse_args(args))
+    from rgc_lightning.detection import ObjectDetector
+    from rgc_lightning.detection import predict as detecting
+    from rgc_lightning.finetune import predict as classifying
     from rgc_lightning.finetune.network import default_device
-    from rgc_lightning.finetune.predict import predict_to_csv
 
     model = _load(options, classes).to("cpu" if options.pop("accelerator") == "cpu" else default_device())
-    predict_to_csv(model, **options)
+    given = {name: value for name, value in options.items() if value is not None}
+    is_detector = isinstance(model, ObjectDetector)
+    if unsuited := sorted(given.keys() & ({"top_k"} if is_detector else {"threshold", "draw"})):
+        raise ValueError(f"--{unsuited[0]} does not apply to the checkpoint's {type(model).__name__}.")
+    if is_detector:
+        detecting.predict_to_csv(model, drawings=given.pop("draw", None), **given)
+    else:
+        classifying.predict_to_csv(model, **given)
 
 
 def _export(command: str, args: Sequence[str], classes: Classes) -> None:
@@ -65,9 +77,12 @@ def _export(command: str, args: Sequence[str], classes: Classes) -> None:
     parser.add_argument("--format", choices=["timm", "onnx", "both"], default="timm", help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     options = vars(parser.parse_args(args))
+    from rgc_lightning.finetune import ImageClassifier
     from rgc_lightning.finetune.export import export
 
-    export(_load(options, classes), **options)
+    if not isinstance(model := _load(options, classes), ImageClassifier):
+        raise ValueError("`export` writes classifiers only. For a detector, use `predict` or `ObjectDetector.load`.")
+    export(model, **options)
 
 
 def _compare(command: str, args: Sequence[str], classes: Classes) -> None:
@@ -95,10 +110,12 @@ def _items(before: str, arg: str) -> list[str]:
 def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command)
     parser.add_argument("--wandb", metavar="[ENTITY/]PROJECT", help="default: rgc-lightning, under your own entity")
-    project = parser.parse_args(args).wandb
+    parser.add_argument("--detection", action="store_true", help="plot a detector's mAP in place of accuracy")
+    options = parser.parse_args(args)
     from rgc_lightning.compare.dashboard import save_dashboard
+    from rgc_lightning.compare.measures import ACCURACY, MAP
 
-    print(save_dashboard(project))
+    print(save_dashboard(options.wandb, MAP if options.detection else ACCURACY))
 
 
 def _checkpoint_parser(command: str) -> _Parser:
@@ -110,13 +127,16 @@ def _checkpoint_parser(command: str) -> _Parser:
 
 def _load(options: dict[str, Any], classes: Classes) -> Any:
     """Return the model that `options` name, and take those options out."""
+    from rgc_lightning.detection import ObjectDetector
     from rgc_lightning.finetune import ImageClassifier
+    from rgc_lightning.finetune.checkpoints import kind_of, read_checkpoint
     from rgc_lightning.finetune.runs.folder import BEST, DEFAULT_ROOT, find_checkpoint
 
     _quieten()
     path = find_checkpoint(options.pop("ckpt_path"), options.pop("root") or DEFAULT_ROOT, BEST)
     print(f"Checkpoint: {path}")
-    return classes.get("model_class", ImageClassifier).load(path)
+    built_in = ObjectDetector if kind_of(read_checkpoint(path)) == ObjectDetector.kind else ImageClassifier
+    return classes.get("model_class", built_in).load(path)
 
 
 def _quieten() -> None:
@@ -124,16 +144,17 @@ def _quieten() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it is imported later, if at all
     for message in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str], Classes], None]]] = {
-    "fit": ("Fine-tune a timm backbone on a folder or a CSV of images.", _train),
+    "fit": ("Fine-tune a classifier on a folder or a CSV of images, or a detector on COCO JSON or VOC XML.", _train),
     "validate": ("Score a checkpoint on the validation split.", _train),
     "test": ("Score a checkpoint on the test split, and report its mistakes.", _train),
-    "predict": ("Label image files or folders, into a CSV.", _predict),
-    "export": ("Write a checkpoint for plain timm, or as ONNX.", _export),
+    "predict": ("Label image files or folders, or find the objects in them, into a CSV.", _predict),
+    "export": ("Write a classifier's checkpoint for plain timm, or as ONNX.", _export),
     "compare": ("Train from a random head and from RGC on your data, and report which is better.", _compare),
     "dashboard": ("Save the RAND against RGC workspace to a W&B project.", _dashboard),
     "demo": ("Run compare on a bundled sample of Fashion-MNIST.", _compare),

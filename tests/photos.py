@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from rgc_lightning.cli import main
@@ -36,6 +37,14 @@ def run(command, *args):
     """Run a command that makes or continues a run, and return that run's folder."""
     main([command, *map(str, args)])
     return max(Path("runs").glob("*/metrics.json"), key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def error_of(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        main([*map(str, args)])
+    assert stop.value.code == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
 
 
 def fit(root, *args, epochs=1):

@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from rgc_lightning.compare.arms import arm_name
-from rgc_lightning.compare.results import METRICS, Summary
+from rgc_lightning.compare.measures import ACCURACY, Measure
+from rgc_lightning.compare.results import Summary
 from rgc_lightning.finetune.curve import SECONDS
 from rgc_lightning.finetune.runs import tracking
 
 _AXES = {"trainer/global_step": "steps", SECONDS: "seconds"}
 _RESULTS = {
-    "study/seconds_to_target": "Seconds to RAND's final accuracy",
-    "study/steps_to_target": "Steps to RAND's final accuracy",
+    "study/seconds_to_target": "Seconds to RAND's final {}",
+    "study/steps_to_target": "Steps to RAND's final {}",
 }
 _DIAGNOSTICS = {
     "rgc/held_out_accuracy": "Held-out accuracy of the solved head",
@@ -22,7 +23,7 @@ _DIAGNOSTICS = {
 }
 
 
-def build_workspace(entity: str, project: str) -> Any:
+def build_workspace(entity: str, project: str, measure: Measure = ACCURACY) -> Any:
     """Return the workspace, with runs grouped by arm. Building it needs no server."""
     tracking.require("wandb_workspaces")
     import wandb_workspaces.reports.v2 as panels
@@ -31,17 +32,19 @@ def build_workspace(entity: str, project: str) -> Any:
     by_arm: dict[str, Any] = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
 
     def bars(titles: dict[str, str]) -> list[Any]:
-        return [panels.BarPlot(title=title, metrics=[key], **by_arm) for key, title in titles.items()]
+        return [
+            panels.BarPlot(title=title.format(measure.noun), metrics=[key], **by_arm) for key, title in titles.items()
+        ]
 
     sections: dict[str, list[Any]] = {
         "RAND against RGC": [
             panels.LinePlot(title=f"{title} against {unit}", x=axis, y=[key], **by_arm)
-            for key, title in METRICS.items()
+            for key, title in measure.curves.items()
             for axis, unit in _AXES.items()
         ],
-        "Results": bars({"val/acc": "Final accuracy", **_RESULTS}),
+        "Results": bars({measure.score: "Final {}", **_RESULTS}),
         "The solved head": bars(_DIAGNOSTICS),
-        "Mistakes": [panels.MediaBrowser(title="Worst mistakes", media_keys=[tracking.WORST_MISTAKES])],
+        "Images": [panels.MediaBrowser(title=measure.gallery[1], media_keys=[measure.gallery[0]])],
     }
     return spaces.Workspace(
         entity=entity,
@@ -52,7 +55,7 @@ def build_workspace(entity: str, project: str) -> Any:
     )
 
 
-def save_dashboard(project: str | None = None) -> str:
+def save_dashboard(project: str | None = None, measure: Measure = ACCURACY) -> str:
     """Save the workspace to `project`, given as PROJECT or ENTITY/PROJECT, and return its link."""
     tracking.require("wandb_workspaces")
     if not tracking.is_logged_in():
@@ -60,7 +63,7 @@ def save_dashboard(project: str | None = None) -> str:
     import wandb
 
     entity, _, name = (project or tracking.DEFAULT_PROJECT).rpartition("/")
-    return build_workspace(entity or wandb.Api().default_entity or "", name).save().url
+    return build_workspace(entity or wandb.Api().default_entity or "", name, measure).save().url
 
 
 def log_results(project: str, folder: Path, study_id: str, group: str, summaries: list[Summary]) -> None:

@@ -9,9 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from rgc_lightning.compare.arms import TITLES
-from rgc_lightning.compare.results import METRICS, ArmRuns, Summary, verdict
+from rgc_lightning.compare.measures import Measure
+from rgc_lightning.compare.results import ArmRuns, Summary, verdict
 from rgc_lightning.finetune.curve import SECONDS
 from rgc_lightning.finetune.pages import write_page
+from rgc_lightning.finetune.runs.classes import arguments_of
 from rgc_lightning.finetune.spreadsheet import write_csv
 
 _COLOURS = {"rand": "#d55e00", "rgc": "#0072b2", "paper": "#009e73", "probe": "#7f7f7f"}
@@ -30,8 +32,8 @@ def table(summaries: list[Summary]) -> list[list[str]]:
         rows.append(
             [
                 TITLES[each.arm] + ("" if each.lr is None else f", lr {each.lr:g}"),
-                percent(each.initial_acc, each.initial_acc_std),
-                percent(each.final_acc, each.final_acc_std),
+                percent(each.initial_score, each.initial_score_std),
+                percent(each.final_score, each.final_score_std),
                 str(each.steps_to_target) if reached else "never",
                 f"{each.seconds_to_target:.1f}" if reached else "never",
                 f"{each.seconds:.1f}",
@@ -40,15 +42,15 @@ def table(summaries: list[Summary]) -> list[list[str]]:
     return rows
 
 
-def terminal_table(summaries: list[Summary]) -> str:
+def terminal_table(summaries: list[Summary], measure: Measure) -> str:
     rows = table(summaries)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", verdict(summaries)])
+    return "\n".join([*lines, "", verdict(summaries, measure)])
 
 
-def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(METRICS)) -> Figure:
-    """Plot the mean of `metrics` against steps and seconds, with bands from the lowest seed to the highest."""
+def plot(results: list[ArmRuns], metrics: dict[str, str]) -> Figure:
+    """Plot the mean of `metrics`, given with their titles, against steps and seconds, with the range of the seeds."""
     figure = Figure(figsize=(10, 3.4 * len(metrics)), layout="constrained")
     grid = figure.subplots(len(metrics), len(_AXES), sharex="col", sharey="row", squeeze=False)
     for row, metric in zip(grid, metrics, strict=True):
@@ -57,7 +59,7 @@ def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(METRICS)) -> F
                 positions, values, colour = runs.means(across), runs.values(metric), _COLOURS[runs.arm]
                 axes.plot(positions, runs.means(metric), ".-", color=colour, label=TITLES[runs.arm])
                 axes.fill_between(positions, [*map(min, values)], [*map(max, values)], color=colour, alpha=0.2, lw=0)
-            axes.set(xlabel=title, ylabel=METRICS[metric])
+            axes.set(xlabel=title, ylabel=metrics[metric])
             axes.set_xlim(left=0)
             axes.label_outer()
             axes.grid(alpha=0.3)
@@ -67,10 +69,13 @@ def plot(results: list[ArmRuns], metrics: tuple[str, ...] = tuple(METRICS)) -> F
     return figure
 
 
-def write_report(folder: Path, results: list[ArmRuns], summaries: list[Summary], settings: dict[str, Any]) -> Path:
+def write_report(
+    folder: Path, results: list[ArmRuns], summaries: list[Summary], measure: Measure, settings: dict[str, Any]
+) -> Path:
     """Write summary.csv, curves.csv, curves.png and report.html, and return the last one's path."""
-    write_csv(folder / "summary.csv", Summary._fields, summaries)
-    keys = [*_AXES, *METRICS]
+    columns = [name.replace("score", measure.score.removeprefix("val/")) for name in Summary._fields]
+    write_csv(folder / "summary.csv", columns, summaries)
+    keys = [*_AXES, *measure.curves]
     points = [
         [runs.arm, runs.lr, seed, *(point[key] for key in keys)]
         for runs in results
@@ -78,14 +83,16 @@ def write_report(folder: Path, results: list[ArmRuns], summaries: list[Summary],
         for point in curve
     ]
     write_csv(folder / "curves.csv", ["arm", "lr", "seed", *keys], points)
-    plot(results, ("val/acc",)).savefig(folder / "curves.png", dpi=110)
+    plot(results, {measure.score: measure.curves[measure.score]}).savefig(folder / "curves.png", dpi=110)
     drawing = io.StringIO()
-    plot(results).savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    anonymous = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    plot(results, measure.curves).savefig(drawing, format="svg", metadata=anonymous)
     write_page(
         folder / "report.html",
         "compare/report.html.jinja",
-        title=f"RAND against RGC on {Path(settings['data']['root']).name}",
-        verdict=verdict(summaries),
+        title=f"RAND against RGC on {Path(arguments_of(settings['data'])['root']).name}",
+        verdict=verdict(summaries, measure),
+        score=measure.curves[measure.score],
         table=table(summaries),
         seeds=summaries[0].seeds,
         tuned=summaries[0].lr is not None,

@@ -4,9 +4,8 @@ import statistics
 from typing import NamedTuple
 
 from rgc_lightning.compare.arms import BASELINE
+from rgc_lightning.compare.measures import ACCURACY, Measure
 from rgc_lightning.finetune.curve import SECONDS
-
-METRICS = {"val/acc": "Validation accuracy", "val/loss": "Validation loss"}
 
 Curve = list[dict[str, float]]
 
@@ -25,45 +24,46 @@ class ArmRuns(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Means over the seeds, with standard deviations. The target is RAND's mean final accuracy."""
+    """Means over the seeds, with standard deviations. The target is RAND's mean final score."""
 
     arm: str
     lr: float | None
     seeds: int
-    initial_acc: float
-    initial_acc_std: float | None
-    final_acc: float
-    final_acc_std: float | None
+    initial_score: float
+    initial_score_std: float | None
+    final_score: float
+    final_score_std: float | None
     seconds: float
     steps_to_target: int | None  # None if the mean curve never reaches it
     seconds_to_target: float | None
 
 
-def summarise(results: list[ArmRuns]) -> list[Summary]:
-    target = next(_at(runs, -1, "val/acc")[0] for runs in results if runs.arm == BASELINE)
+def summarise(results: list[ArmRuns], measure: Measure = ACCURACY) -> list[Summary]:
+    target = next(_at(runs, -1, measure.score)[0] for runs in results if runs.arm == BASELINE)
     summaries = []
     for runs in results:
-        curve = zip(runs.means("val/acc"), runs.means("step"), runs.means(SECONDS), strict=True)
-        reached = next(((round(step), seconds) for acc, step, seconds in curve if acc >= target - 1e-6), (None, None))
-        accuracies = *_at(runs, 0, "val/acc"), *_at(runs, -1, "val/acc")
-        summaries.append(Summary(runs.arm, runs.lr, len(runs.curves), *accuracies, _at(runs, -1, SECONDS)[0], *reached))
+        curve = zip(runs.means(measure.score), runs.means("step"), runs.means(SECONDS), strict=True)
+        beyond = ((round(step), seconds) for score, step, seconds in curve if score >= target - 1e-6)
+        reached = next(beyond, (None, None))
+        scores = *_at(runs, 0, measure.score), *_at(runs, -1, measure.score)
+        summaries.append(Summary(runs.arm, runs.lr, len(runs.curves), *scores, _at(runs, -1, SECONDS)[0], *reached))
     return summaries
 
 
-def verdict(summaries: list[Summary]) -> str:
+def verdict(summaries: list[Summary], measure: Measure = ACCURACY) -> str:
     """Say in words how RGC did against RAND."""
     rand, rgc = (next(each for each in summaries if each.arm == arm) for arm in (BASELINE, "rgc"))
-    lead = rgc.final_acc - rand.final_acc
+    lead = rgc.final_score - rand.final_score
     ending = f"RGC ends {100 * abs(lead):.1f} points {'behind' if lead < 0 else 'ahead of'} RAND"
-    if rand.final_acc_std is None or rgc.final_acc_std is None:
+    if rand.final_score_std is None or rgc.final_score_std is None:
         ending += " (one seed, so the noise is unknown)"
-    elif abs(lead) <= 2 * ((rand.final_acc_std**2 + rgc.final_acc_std**2) / rgc.seeds) ** 0.5:
+    elif abs(lead) <= 2 * ((rand.final_score_std**2 + rgc.final_score_std**2) / rgc.seeds) ** 0.5:
         ending += ", which is within the noise between seeds"
     if rgc.seconds_to_target is None or rand.seconds_to_target is None:
-        return f"{ending}. It never reaches RAND's final accuracy, so it saves no time on this run."
+        return f"{ending}. It never reaches RAND's final {measure.noun}, so it saves no time on this run."
     speed = rand.seconds_to_target / rgc.seconds_to_target
     pace = f"{speed:.1f}x as fast as" if speed >= 1.05 else "no sooner than"
-    return f"{ending}. It reaches RAND's final accuracy {pace} RAND does, the feature pass included."
+    return f"{ending}. It reaches RAND's final {measure.noun} {pace} RAND does, the feature pass included."
 
 
 def _at(runs: ArmRuns, index: int, key: str) -> tuple[float, float | None]:

@@ -13,12 +13,14 @@ from typing import Any
 from rgc_lightning.callback.console import say
 from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES, arm_name
 from rgc_lightning.compare.dashboard import log_results
+from rgc_lightning.compare.measures import MEASURES
 from rgc_lightning.compare.report import terminal_table, write_report
 from rgc_lightning.compare.results import ArmRuns, Curve, summarise
 from rgc_lightning.finetune.data.listing import STUDY_FILE
 from rgc_lightning.finetune.runs import FineTuneCLI
+from rgc_lightning.finetune.runs.classes import arguments_of
 from rgc_lightning.finetune.runs.command import DEFAULT_EPOCHS
-from rgc_lightning.finetune.runs.folder import new_folder, read_metrics, write_json
+from rgc_lightning.finetune.runs.folder import new_folder, read_metrics, score_of, write_json
 
 _INCIDENTAL = ("root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger")
 _DEFAULTS = {"trainer": {"enable_checkpointing": False}}
@@ -39,31 +41,34 @@ def compare(
         output: The study's folder. Runs that it already holds are not repeated.
         seeds: By default three, from `--seed_everything` on.
         lrs: Each arm tries all of these on the first seed, and goes on with its best on the validation split.
-        arms: Any of "paper" and "probe", beside "rand" and "rgc".
+        arms: Any of "paper" and "probe", beside "rand" and "rgc". They are for classifiers.
         **classes: `model_class` and `datamodule_class`, as for `FineTuneCLI`.
     """
-    study = _Study(["--config", json.dumps(_DEFAULTS), *fit_args], output, classes)
+    study = _Study(["--config", json.dumps(_DEFAULTS), *fit_args], output, arms, classes)
     seeds = list(dict.fromkeys(seeds or [study.settings["seed_everything"] + offset for offset in range(3)]))
     candidates: list[float | None] = list(lrs) or [None]
     results = []
     for arm in dict.fromkeys([BASELINE, "rgc", *arms]):
         tried = {lr: study.curve(arm, lr, seeds[0]) for lr in candidates}
-        best = max(tried, key=lambda lr: tried[lr][-1]["val/acc"])
+        best = max(tried, key=lambda lr: tried[lr][-1][study.measure.score])
         results.append(ArmRuns(arm, best, {seed: study.curve(arm, best, seed) for seed in seeds}))
 
-    summaries = summarise(results)
-    report = write_report(study.folder, results, summaries, study.settings)
+    summaries = summarise(results, study.measure)
+    report = write_report(study.folder, results, summaries, study.measure, study.settings)
     if study.project:
         log_results(study.project, study.folder, study.id, study.group, summaries)
-    say(f"\n{terminal_table(summaries)}\n\nReport: {report}")
+    say(f"\n{terminal_table(summaries, study.measure)}\n\nReport: {report}")
     return report
 
 
 class _Study:
-    def __init__(self, fit_args: list[str], folder: Path | None, classes: dict[str, Any]) -> None:
+    def __init__(self, fit_args: list[str], folder: Path | None, arms: Sequence[str], classes: dict[str, Any]) -> None:
         self._fit_args, self._classes = fit_args, classes
         common = self._fit(fit_args, folder=folder or Path())
         self.settings, self.project = common.settings, common.wandb_project
+        self.measure = MEASURES[score_of(common.model)]
+        if unsuited := [arm for arm in arms if arm not in self.measure.arms]:
+            raise ValueError(f"{type(common.model).__name__} has no arm {unsuited[0]!r}. Leave out --arms.")
         if common.checkpoint_path or common.trainer.world_size > 1 or not common.trainer.num_sanity_val_steps:
             raise ValueError("A study's runs start afresh, on one device, with a validation before the first step.")
         if not common.trainer.limit_val_batches or all(sample.split != "val" for sample in common.datamodule.samples):
@@ -75,7 +80,9 @@ class _Study:
         self._is_warm = False
 
         identity: dict[str, Any] = {
-            section: {key: value for key, value in self.settings[section].items() if key not in _INCIDENTAL}
+            section: {
+                key: value for key, value in arguments_of(self.settings[section]).items() if key not in _INCIDENTAL
+            }
             for section in ("model", "data", "trainer", "rgc")
         }
         identity["files"] = common.datamodule.fingerprint()

@@ -12,6 +12,12 @@ from rgc_lightning.finetune.atomic import replacing
 
 FORMAT_VERSION = 1
 METADATA_KEY = "rgc_lightning"
+CLASSIFIER = "rgc_lightning.finetune.ImageClassifier"
+
+
+def kind_of(checkpoint: dict[str, Any]) -> str | None:
+    """Return the import path of the built-in model that wrote `checkpoint`, itself or through a subclass."""
+    return checkpoint[METADATA_KEY].get("kind", CLASSIFIER) if METADATA_KEY in checkpoint else None
 
 
 def check_format(checkpoint: dict[str, Any]) -> None:

@@ -16,21 +16,13 @@ from safetensors.torch import save_file
 
 from rgc_lightning.cli import main
 from rgc_lightning.compare.arms import ARMS
-from tests.photos import COLOURS, SMALL, fit, metrics, photo, photos, rows, run
+from tests.photos import COLOURS, SMALL, error_of, fit, metrics, photo, photos, rows, run
 
 PROJECT = Path(__file__).parents[2]
 
 
 def weights(path):
     return torch.load(path, weights_only=True)["state_dict"]
-
-
-def error_of(capsys, *args):
-    with pytest.raises(SystemExit) as stop:
-        main([*map(str, args)])
-    assert stop.value.code == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
 
 
 def test_each_fit_fills_a_folder_of_its_own(capsys):

@@ -64,7 +64,12 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         """List `root`, which exists."""
 
     @abstractmethod
-    def _count_labels(self, samples: list[Sample]) -> Counter[str]: ...
+    def _count_labels(self, samples: list[Sample]) -> Counter[str]:
+        """Count the labels that the listing gives `samples`."""
+
+    def _count_usable(self, dataset: _Set) -> Counter[str]:
+        """Count the labels that are left once the images have been read."""
+        return self._count_labels(dataset.samples)
 
     @abstractmethod
     def _decoder(self, split: str) -> Decoder: ...
@@ -234,7 +239,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         )
 
     def _describe(self, split: str, dataset: _Set) -> Iterator[str]:
-        counts = self._count_labels(dataset.samples)
+        counts = self._count_usable(dataset)
         yield summary.size_of(split, dataset, counts, self._unit)
         if split == "train":
             yield from summary.classes_of(self.class_names, counts, self._unit)

@@ -88,7 +88,7 @@ class ImageDataModule(SplitDataModule[ImageSet]):
 
     @override
     def _check_trainable(self, dataset: ImageSet) -> None:
-        if len(classes := self._count_labels(dataset.samples)) < 2:
+        if len(classes := self._count_usable(dataset)) < 2:
             raise ValueError(
                 f"Training needs images of two classes or more; {self.root} has {examples(classes) or 'none'}."
             )

@@ -1,6 +1,5 @@
 """The LightningCLI behind `fit`, `validate` and `test`."""
 
-import argparse
 import json
 import math
 import uuid
@@ -18,14 +17,15 @@ from typing_extensions import override
 
 from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.callback.console import say
+from rgc_lightning.finetune.base import FineTuneModule
 from rgc_lightning.finetune.checkpoints import METADATA_KEY, AtomicCheckpointIO, read_checkpoint
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.curve import ValidationCurve
-from rgc_lightning.finetune.data.module import ImageDataModule
+from rgc_lightning.finetune.data.base import SplitDataModule
 from rgc_lightning.finetune.evaluation import Evaluation
-from rgc_lightning.finetune.network import best_precision, default_device
+from rgc_lightning.finetune.network import default_device
+from rgc_lightning.finetune.runs import classes, resume, tracking
 from rgc_lightning.finetune.runs import folder as folders
-from rgc_lightning.finetune.runs import resume, tracking
 from rgc_lightning.finetune.runs.help import ConciseHelp
 
 DEFAULT_EPOCHS = 10
@@ -44,7 +44,7 @@ class FineTuneCLI(LightningCLI):
         command: "fit", "validate" or "test".
         args: The command line after the command.
         model_class: The model, unless a config names another.
-        datamodule_class: The data, unless a config names another.
+        datamodule_class: The data, unless a config names another. By default the one that goes with the model.
         folder: The run's folder. By default a new one under `--trainer.default_root_dir`.
     """
 
@@ -53,24 +53,24 @@ class FineTuneCLI(LightningCLI):
         command: str,
         args: Sequence[str],
         model_class: type[LightningModule] = ImageClassifier,
-        datamodule_class: type[LightningDataModule] = ImageDataModule,
+        datamodule_class: type[LightningDataModule] | None = None,
         folder: Path | None = None,
     ) -> None:
         if command not in ("fit", "validate", "test"):
             raise ValueError(f"Expected the command fit, validate or test, got {command!r}.")
         self.command, self._folder = command, folder
-        early = _read_ahead(args)
+        early = classes.read_ahead(args)
         self._checkpoint: dict[str, Any] = {}
         self.checkpoint_path = None
-        if early["ckpt_path"]:
+        if "ckpt_path" in early:
             default = folders.LAST if command == "fit" else folders.BEST
-            self.checkpoint_path = folders.find_checkpoint(early["ckpt_path"], Path(early["root"]), default)
+            root = Path(early.get("root", folders.DEFAULT_ROOT))
+            self.checkpoint_path = folders.find_checkpoint(early["ckpt_path"], root, default)
             self._checkpoint = read_checkpoint(self.checkpoint_path)
-        self._stored = resume.stored_settings(self._checkpoint, command)
+        self._stored = resume.stored_settings(self._checkpoint, command, model_class)
         # Classes are only open to choice where one is named, which keeps `--help` and config.yaml flat elsewhere.
-        chosen = {
-            key for key in ("model", "data") if key in early["named"] or "class_path" in self._stored.get(key, {})
-        }
+        chosen = classes.named_in(self._stored) | {key: early[key] for key in classes.SECTIONS if key in early}
+        datamodule_class = datamodule_class or classes.data_class_for(chosen.get("model", model_class))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(
@@ -115,13 +115,13 @@ class FineTuneCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config
         config.ckpt_path = None  # so that config.yaml starts the run afresh
-        for key in ("data.root", "data.images"):
+        for key in (resume.path_in(config, "data.root"), resume.path_in(config, "data.images")):
             if config.get(key):
                 config[key] = str(Path(config[key]).expanduser().absolute())
         resume.drop_superseded(self._stored, config)
         self.chose_length = config.trainer.max_epochs is None and config.trainer.max_steps == -1
         if self.chose_length:
-            is_closed_form = config.get("model.freeze_backbone") and config.init == "rgc"
+            is_closed_form = config.get(resume.path_in(config, "model.freeze_backbone")) and config.init == "rgc"
             config.trainer.max_epochs = 0 if is_closed_form else DEFAULT_EPOCHS
             if is_closed_form and config.rgc.max_samples == "auto":
                 config.rgc.max_samples = None  # the pass is all the training there is
@@ -129,15 +129,15 @@ class FineTuneCLI(LightningCLI):
         resume.refuse_changes(self._stored, self.settings, self.command)
         if self.command != "fit" and not self._checkpoint:
             raise ValueError(f'`{self.command}` needs --ckpt_path: a checkpoint, a run\'s folder, or "best".')
-        if METADATA_KEY in self._checkpoint and not self.subclass_mode_model:
-            rebuilding = self._checkpoint[LightningModule.CHECKPOINT_HYPER_PARAMS_KEY]
-            for name, value in rebuilding.items():
-                config.model[name] = config.model[name] if name == "compile" else value
+        if METADATA_KEY in self._checkpoint:
+            for name, value in self._checkpoint[LightningModule.CHECKPOINT_HYPER_PARAMS_KEY].items():
+                if name != "compile":
+                    config[resume.path_in(config, f"model.{name}")] = value
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings, record = self.config_init.trainer, resume.run_record(self._checkpoint)
-        if isinstance(self.datamodule, ImageDataModule):
+        if isinstance(self.datamodule, SplitDataModule):
             _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
             if saved := self._checkpoint.get(type(self.datamodule).__qualname__):
                 self.datamodule.load_state_dict(saved)
@@ -145,7 +145,8 @@ class FineTuneCLI(LightningCLI):
         self.folder = self._folder or continued or folders.new_folder(Path(settings.default_root_dir), self.command)
         run_id = record["id"] if continued else uuid.uuid4().hex[:12]
 
-        self.curve, self.evaluation = ValidationCurve(), Evaluation()
+        self.curve = ValidationCurve()
+        self.evaluation: Evaluation | None = None
         callbacks: list[Callback] = _as_list(settings.callbacks)
         if self.command == "fit":
             starts = self.config.init == "rgc" and not any(isinstance(each, RGCHeadInit) for each in callbacks)
@@ -154,7 +155,8 @@ class FineTuneCLI(LightningCLI):
             callbacks = [self.curve, *([self.config_init.rgc] if starts else []), *callbacks, run]
         else:
             callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
-        if isinstance(self.model, ImageClassifier) and isinstance(self.datamodule, ImageDataModule):
+        if isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class):
+            self.evaluation = self.model.evaluation_class()
             callbacks.append(self.evaluation)
         if settings.enable_progress_bar is not False and not any("ProgressBar" in type(c).__name__ for c in callbacks):
             callbacks.append(TQDMProgressBar())  # the bar that the feature pass and the decoder use
@@ -187,14 +189,15 @@ class FineTuneCLI(LightningCLI):
         if self.command != "fit":
             self._write_evaluation(results[0] if results else {})
         for logger in tracked:
-            if self.evaluation.outcomes:
-                tracking.log_evaluation(logger, self.evaluation)
+            if self.evaluation and self.evaluation.outcomes:
+                logger.experiment.log(self.evaluation.media())
             logger.experiment.finish()
         metrics = folders.read_metrics(self.folder)
         for name in ("initial", "final") if self.command == "fit" else ("",):
             figures = {key: value for key, value in metrics.get(name, metrics).items() if key != "step"}
             say(f"{name or self.command}: " + ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
-        if not math.isfinite(metrics.get("final", {}).get("val/loss", 0)):
+        losses = metrics.get("final", {}).get("val/loss", 0), trainer.callback_metrics.get("train/loss", 0)
+        if not all(map(math.isfinite, losses)):
             say("Training diverged: the loss is not finite. Lower --model.lr.")
         say(f"Run folder: {self.folder}")
         return metrics
@@ -202,9 +205,9 @@ class FineTuneCLI(LightningCLI):
     def _write_evaluation(self, metrics: dict[str, float]) -> None:
         if not metrics:
             raise ValueError("The data has no validation images.")
-        if self.evaluation.outcomes:
+        if self.evaluation and self.evaluation.outcomes:
             split = "test" if self.command == "test" else "val"
-            metrics = {**metrics, f"{split}/calibration_error": self.evaluation.calibration_error()}
+            metrics = metrics | {f"{split}/{name}": value for name, value in self.evaluation.figures().items()}
             self.evaluation.write_report(self.folder)
         folders.write_config(self.folder, self.settings)
         folders.write_json(self.folder / folders.METRICS, metrics)
@@ -226,32 +229,11 @@ class FineTuneCLI(LightningCLI):
         return loggers
 
     def _precision(self) -> str | None:
-        if not isinstance(self.model, ImageClassifier):
+        if not isinstance(self.model, FineTuneModule):
             return None
         accelerator = self.config.trainer.accelerator
-        return best_precision(self.model.outline, "cpu" if accelerator == "cpu" else default_device().type)
+        return self.model.best_precision("cpu" if accelerator == "cpu" else default_device().type)
 
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value] if value else []
-
-
-def _read_ahead(args: Sequence[str]) -> dict[str, Any]:
-    """Return what decides how the real parser is built: the checkpoint, where runs are, and the classes named."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("-c", "--config", action="append", default=[])
-    for flag in ("--ckpt_path", "--model", "--data", "--trainer.default_root_dir"):
-        parser.add_argument(flag)
-    flags = vars(parser.parse_known_args(args)[0])
-    found: dict[str, Any] = {"ckpt_path": None, "root": _TRAINER_DEFAULTS["default_root_dir"], "named": set()}
-    for source in flags["config"]:
-        config = yaml.safe_load(source if source.startswith("{") else Path(source).read_bytes()) or {}
-        if not isinstance(config, dict):
-            raise ValueError(f"The config {source} is not a mapping of settings.")
-        found["ckpt_path"] = config.get("ckpt_path") or found["ckpt_path"]
-        found["root"] = (config.get("trainer") or {}).get("default_root_dir") or found["root"]
-        found["named"] |= {key for key in ("model", "data") if "class_path" in (config.get(key) or {})}
-    found["ckpt_path"] = flags["ckpt_path"] or found["ckpt_path"]
-    found["root"] = flags["trainer.default_root_dir"] or found["root"]
-    found["named"] |= {key for key in ("model", "data") if flags[key]}
-    return found

@@ -16,12 +16,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
 from rgc_lightning.finetune.atomic import replacing
+from rgc_lightning.finetune.base import FineTuneModule
+from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.curve import ValidationCurve
 from rgc_lightning.finetune.data.base import SplitDataModule
 
 BEST, LAST, CONFIG, METRICS = "best.ckpt", "last.ckpt", "config.yaml", "metrics.json"
 DEFAULT_ROOT = Path("runs")
-_SCORE = "val/acc"
 
 
 def new_folder(root: Path, command: str) -> Path:
@@ -49,6 +50,11 @@ def find_checkpoint(name: str, root: Path, default: str) -> Path:
         raise FileNotFoundError(f"No run under {root} has a {name}.ckpt. Give the checkpoint's path.")
     # The best of a run that crashed may be its untrained start.
     return max(found, key=lambda path: (name == "best" and "final" in read_metrics(path.parent), path.stat().st_mtime))
+
+
+def score_of(module: LightningModule) -> str:
+    """Return the metric that ranks `module`'s checkpoints. A module of the user's own is taken for a classifier."""
+    return (module if isinstance(module, FineTuneModule) else ImageClassifier).score
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -107,7 +113,7 @@ class RunFolder(Checkpoint):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = trainer.strategy.broadcast(self._curve.points[-1].get(_SCORE, -math.inf))
+        score = trainer.strategy.broadcast(self._curve.points[-1].get(score_of(pl_module), -math.inf))
         self._improved = score >= self._best
         self._best = max(self._best, score)
         self._write_metrics(finished=False)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rgc_lightning.finetune.checkpoints import METADATA_KEY
+from rgc_lightning.finetune.checkpoints import kind_of
 from rgc_lightning.finetune.runs.folder import RunFolder
 
 _FREE = ("data.root", "data.images", "data.cache_dir", "data.cache_gb", "model.compile")
@@ -14,11 +14,14 @@ def run_record(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("callbacks", {}).get(RunFolder.__qualname__, {})
 
 
-def stored_settings(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
+def stored_settings(checkpoint: dict[str, Any], command: str, model_class: type) -> dict[str, Any]:
     """Return the settings that stand in for the defaults when `command` starts from `checkpoint`."""
     settings = run_record(checkpoint).get("settings")
     if settings is None:
-        return {"model": checkpoint["hyper_parameters"]} if METADATA_KEY in checkpoint else {}
+        if (kind := kind_of(checkpoint)) is None:
+            return {}
+        arguments, is_expected = checkpoint["hyper_parameters"], kind == getattr(model_class, "kind", kind)
+        return {"model": arguments if is_expected else {"class_path": kind, "init_args": arguments}}
     if command == "fit":
         return settings
     return {
@@ -26,6 +29,12 @@ def stored_settings(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
         "data": settings["data"],
         "trainer": {"precision": settings["trainer"]["precision"]},
     }
+
+
+def path_in(config: Any, key: str) -> str:
+    """Return where `config` holds a setting such as "data.root", which is deeper if it names the section's class."""
+    section, _, name = key.partition(".")
+    return f"{section}.init_args.{name}" if f"{section}.class_path" in config else key
 
 
 def drop_superseded(stored: dict[str, Any], config: Any) -> None:
@@ -36,9 +45,9 @@ def drop_superseded(stored: dict[str, Any], config: Any) -> None:
         ("trainer.max_steps", "trainer.max_epochs", None),
         ("trainer.max_epochs", "trainer.max_steps", -1),
     ):
-        if changed in before and changed in config and config[changed] not in (before[changed], None, -1):  # noqa: SIM102
-            if config.get(companion) == before.get(companion):
-                config[companion] = neutral
+        if changed in before and config.get(path_in(config, changed)) not in (before[changed], None, -1):  # noqa: SIM102
+            if (path := path_in(config, companion)) in config and config[path] == before.get(companion):
+                config[path] = neutral
 
 
 def refuse_changes(stored: dict[str, Any], asked: dict[str, Any], command: str) -> None:
@@ -56,7 +65,7 @@ def refuse_changes(stored: dict[str, Any], asked: dict[str, Any], command: str) 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        if isinstance(value, dict) and key != "backbone_args":
+        if isinstance(value, dict) and key not in ("backbone_args", "network_args"):
             flat |= _flattened(value, prefix if key == "init_args" else f"{prefix}{key}.")
         else:
             flat[prefix + key] = value

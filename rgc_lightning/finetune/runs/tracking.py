@@ -8,10 +8,8 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rgc_lightning.callback.console import say
-from rgc_lightning.finetune.evaluation import Evaluation
 
 DEFAULT_PROJECT = "rgc-lightning"
-CONFUSION_MATRIX, WORST_MISTAKES = "report/confusion_matrix", "report/worst_mistakes"
 
 
 def require(package: str) -> None:
@@ -36,21 +34,3 @@ def create_logger(project: str, folder: Path, run_id: str, **settings: Any) -> W
     rank_zero_only(folder.mkdir)(parents=True, exist_ok=True)
     entity, _, name = project.rpartition("/")
     return WandbLogger(save_dir=folder.absolute(), id=run_id, project=name, entity=entity or None, **settings)
-
-
-@rank_zero_only
-def log_evaluation(logger: WandbLogger, evaluation: Evaluation) -> None:
-    """Log the confusion matrix and the worst mistakes."""
-    import wandb
-
-    # Only the cells that occur: `wandb.plot.confusion_matrix` makes a row for every pair of classes.
-    columns: list[Any] = ["Actual", "Predicted", "nPredictions"]
-    table = wandb.Table(columns, [[*pair, count] for pair, count in evaluation.confusions().items()])
-    chart = wandb.plot_table(
-        "wandb/confusion_matrix/v1", table, {name: name for name in columns}, {"title": "Confusions"}
-    )
-    mistakes = [
-        wandb.Image(image, caption=f"{outcome.label}, taken for {outcome.predicted}")
-        for outcome, image in evaluation.worst_mistakes(24)
-    ]
-    logger.experiment.log({CONFUSION_MATRIX: chart} | ({WORST_MISTAKES: mistakes} if mistakes else {}))

@@ -1,0 +1,11 @@
+# DETR from its COCO weights. It needs the `detr` extra.
+model:
+  class_path: rgc_lightning.detection.ObjectDetector
+  init_args:
+    architecture: detr
+    lr: 0.0001
+data:
+  class_path: rgc_lightning.detection.DetectionDataModule
+  init_args:
+    image_size: 800
+    batch_size: 4

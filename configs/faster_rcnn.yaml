@@ -1,0 +1,11 @@
+# Faster R-CNN from torchvision's COCO weights. Add --model.backbone NAME to build on a timm backbone instead.
+model:
+  class_path: rgc_lightning.detection.ObjectDetector
+  init_args:
+    architecture: faster_rcnn
+    lr: 0.0001
+data:
+  class_path: rgc_lightning.detection.DetectionDataModule
+  init_args:
+    image_size: 800
+    batch_size: 4

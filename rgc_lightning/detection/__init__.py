@@ -1,0 +1,6 @@
+"""Fine-tune an object detector on COCO JSON or VOC XML."""
+
+from rgc_lightning.detection.data.module import DetectionDataModule
+from rgc_lightning.detection.detector import ObjectDetector
+
+__all__ = ["DetectionDataModule", "ObjectDetector"]

@@ -1,0 +1,1 @@
+"""From annotation files to batches of images and boxes on the device."""

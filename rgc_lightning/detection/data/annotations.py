@@ -1,0 +1,58 @@
+"""What annotation files say, in one form for every format."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rgc_lightning.finetune.data.listing import Listing, split_named_in, tidy
+
+Corners = tuple[float, float, float, float]  # left, top, right, bottom
+Size = tuple[int, int]  # width, height
+
+
+class Box(NamedTuple):
+    label: str
+    corners: Corners
+    ignored: bool = False  # a crowd or a difficult object: not trained on, and neither a hit nor a miss
+
+
+class Annotation(NamedTuple):
+    """One image's boxes."""
+
+    source: str  # the annotation file, relative to the data's root
+    names: tuple[str, ...]  # that the image's file may go by, the likeliest first
+    split: str | None
+    size: Size | None  # of the image that the boxes were drawn on, if the file says
+    boxes: list[Box]
+
+
+@dataclass
+class Annotations:
+    """All that was read from a root, with `notes` on whatever was passed over."""
+
+    images: list[Annotation] = field(default_factory=list)
+    classes: set[str] = field(default_factory=set)  # that are declared, with or without a box
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BoxListing(Listing):
+    """A sample's label is the rarest class in its image, by which a validation split is stratified."""
+
+    annotations: dict[str, Annotation] = field(default_factory=dict)  # by the sample's path
+
+
+def class_name(value: Any) -> str:
+    if not isinstance(value, str | int) or not (name := " ".join(tidy(str(value)).split())):
+        raise ValueError("the class has no name")
+    return name
+
+
+def declared_size(width: Any, height: Any) -> Size | None:
+    """Return the size, unless it is left out or written as zero, as some tools do."""
+    size = round(float(width or 0)), round(float(height or 0))
+    return size if min(size) > 0 else None
+
+
+def split_of_folder(path: str) -> str | None:
+    """Return the split that the innermost of the folders around a file is named after."""
+    return next(filter(None, map(split_named_in, reversed(path.split("/")[:-1]))), None)

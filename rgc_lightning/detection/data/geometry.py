@@ -1,0 +1,69 @@
+"""Put annotated boxes onto the image as it was decoded, and find those that do not fit it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rgc_lightning.detection.data.annotations import Annotation, Box, Corners, Size
+
+_SLACK = 1.0  # pixels by which a box may overhang unremarked, since VOC counts them from 1
+_ASPECT_TOLERANCE = 0.02
+# What undoes each EXIF orientation that swaps the sides: after a transposition, whether x and y are mirrored.
+_MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+
+
+class Fault(NamedTuple):
+    path: str
+    label: str
+    box: str  # as the annotation has it
+    problem: str
+
+
+def place_boxes(path: str, annotation: Annotation, size: Size, orientation: int) -> tuple[list[Box], list[Fault]]:
+    """Return the usable boxes in the pixels of the upright image, whose size is `size`, and what is wrong with any.
+
+    Raises:
+        ValueError: If the annotation is of an image with another shape.
+    """
+    frame = annotation.size or size
+    is_sideways = not _same_shape(frame, size)
+    if is_sideways and not (orientation in _MIRRORED and _same_shape(frame[::-1], size)):
+        raise ValueError(f"it is {size[0]} x {size[1]}, but was annotated as {frame[0]} x {frame[1]}")
+
+    boxes, faults = [], []
+    for box in annotation.boxes:
+        corners, problem = _clipped(box.corners, frame)
+        if problem:
+            written = "({:g}, {:g}) to ({:g}, {:g})".format(*box.corners)
+            faults.append(Fault(path, box.label, written, problem))
+        if corners:
+            shares = [value / frame[axis % 2] for axis, value in enumerate(corners)]
+            left, top, right, bottom = _turned_upright(shares, orientation) if is_sideways else shares
+            boxes.append(box._replace(corners=(left * size[0], top * size[1], right * size[0], bottom * size[1])))
+    return boxes, faults
+
+
+def _same_shape(first: Size, second: Size) -> bool:
+    return math.isclose(first[0] / first[1], second[0] / second[1], rel_tol=_ASPECT_TOLERANCE)
+
+
+def _clipped(corners: Corners, frame: Size) -> tuple[Corners | None, str | None]:
+    if not all(map(math.isfinite, corners)):
+        return None, "is not finite, so it is left out"
+    if corners[2] <= corners[0] or corners[3] <= corners[1]:
+        return None, "is empty, so it is left out"
+    left, top, right, bottom = inside = [min(max(value, 0), frame[axis % 2]) for axis, value in enumerate(corners)]
+    if right <= left or bottom <= top:
+        return None, "lies outside the image, so it is left out"
+    if min(right - left, bottom - top) < 1:
+        return None, "is under a pixel across, so it is left out"
+    overhangs = any(abs(new - old) > _SLACK for new, old in zip(inside, corners, strict=True))
+    return (left, top, right, bottom), "reaches outside the image, so it is clipped" if overhangs else None
+
+
+def _turned_upright(shares: Sequence[float], orientation: int) -> Corners:
+    top, left, bottom, right = shares
+    across, down = _MIRRORED[orientation]
+    left, right = (1 - right, 1 - left) if across else (left, right)
+    top, bottom = (1 - bottom, 1 - top) if down else (top, bottom)
+    return left, top, right, bottom

@@ -1,0 +1,88 @@
+"""List a folder of COCO or VOC annotations, or one COCO file, with the images and their splits."""
+
+import re
+from collections import Counter
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from rgc_lightning.detection.data.annotations import Annotation, Annotations, BoxListing
+from rgc_lightning.detection.data.coco import read_coco, read_coco_file
+from rgc_lightning.detection.data.matching import match_images
+from rgc_lightning.detection.data.voc import read_voc
+from rgc_lightning.finetune.data.listing import Sample, examples, in_natural_order, is_image, tidy, visible_files
+
+Format = Literal["auto", "coco", "voc"]
+_PRECEDENCE = (None, "train", "val", "test")  # an image that is in several splits stays in the last
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]+")  # augmented copies of one photo differ only in the hash
+
+
+def list_boxes(root: Path, images: Path | None, format: Format) -> BoxListing:
+    """List `root`. The image files are under `images`, or by default under the root or around its file."""
+    folder = images or _default_folder(root)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"The image folder {folder} does not exist.")
+    files = list(visible_files(folder))
+    if root.is_dir():
+        found = _read_folder(root, files if folder == root else list(visible_files(root)), format)
+    else:
+        found = _read_file(root)
+
+    paths = match_images(found.images, files)
+    if set(paths).isdisjoint(files):
+        raise ValueError(
+            f"None of the images that {root} names, such as {found.images[0].names[0]!r}, is under {folder}. Name "
+            "their folder with --data.images."
+        )
+    annotations = _each_image_once(paths, found)
+    if root.is_dir() and (bare := [path for path in files if is_image(path) and path not in annotations]):
+        found.notes.append(f"Ignored, as images with no annotation: {examples(bare)}.")
+
+    counts = Counter(box.label for annotation in annotations.values() for box in annotation.boxes)
+    samples = []
+    for path in sorted(annotations, key=tidy):
+        rarest = min((box.label for box in annotations[path].boxes), key=lambda name: (counts[name], name), default="")
+        copy = _ROBOFLOW_COPY.fullmatch(PurePosixPath(path).stem)
+        samples.append(Sample(path, rarest, annotations[path].split, copy[1] if copy else None))
+    trained = {box.label for each in annotations.values() if each.split in (None, "train") for box in each.boxes}
+    return BoxListing(folder, samples, in_natural_order({*found.classes, *counts} - trained), found.notes, annotations)
+
+
+def _default_folder(root: Path) -> Path:
+    if root.is_dir():
+        return root
+    return root.parent.parent if root.parent.name.lower() == "annotations" else root.parent
+
+
+def _read_file(path: Path) -> Annotations:
+    found = read_coco_file(path.parent, path.name, None) if path.suffix.lower() == ".json" else None
+    if not found or not found.images:
+        raise ValueError(
+            f"{path} is not COCO JSON with `images`, `annotations` and `categories`, or lists no image. For VOC XML, "
+            "give the folder as the root."
+        )
+    return found
+
+
+def _read_folder(root: Path, files: list[str], format: Format) -> Annotations:
+    if format != "voc" and (found := read_coco(root, files)).images:
+        if format == "auto" and any(path.lower().endswith(".xml") for path in files):
+            found.notes.append("There are XML files too; --data.format voc reads those instead.")
+        return found
+    if format != "coco" and (found := read_voc(root, files)).images:
+        return found
+    wanted = {"auto": "COCO JSON or VOC XML", "coco": "COCO JSON", "voc": "VOC XML"}[format]
+    raise ValueError(f"Found no {wanted} annotations under {root}.")
+
+
+def _each_image_once(paths: list[str], found: Annotations) -> dict[str, Annotation]:
+    kept: dict[str, Annotation] = {}
+    shared = []
+    for path, each in sorted(zip(paths, found.images, strict=True), key=lambda pair: _PRECEDENCE.index(pair[1].split)):
+        if (earlier := kept.get(path)) and earlier.split != each.split:
+            shared.append(path)
+        elif earlier and earlier.boxes != each.boxes:
+            raise ValueError(f"{path!r} is annotated twice, with other boxes: in {earlier.source} and {each.source}.")
+        kept[path] = each
+    if shared:
+        found.notes.append(f"In several splits, so kept only in test, or else in val: {examples(shared)}.")
+    return kept

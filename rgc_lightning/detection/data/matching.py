@@ -1,0 +1,56 @@
+"""Find the image file of each annotation."""
+
+import posixpath
+from collections.abc import Iterator
+
+from rgc_lightning.detection.data.annotations import Annotation, split_of_folder
+from rgc_lightning.finetune.data.listing import examples, tidy
+from rgc_lightning.finetune.data.lookup import images_by_ending, with_forward_slashes
+
+_Fit = tuple[int, int, int, int]
+
+
+def match_images(annotations: list[Annotation], files: list[str]) -> list[str]:
+    """Return the path of each annotation's image among `files` or, for a missing one, where it was expected.
+
+    Names repeat between folders, as in train/1.jpg and val/1.jpg. A file goes to the annotation that fits it best, so
+    a missing image is never replaced by its namesake.
+    """
+    index = images_by_ending(files)
+    candidates = [dict(_candidates(annotation, index)) for annotation in annotations]
+    best: dict[str, _Fit] = {}
+    for fits in candidates:
+        for path in _closest(fits):
+            best[path] = max(fits[path], best.get(path, fits[path]))
+
+    paths = []
+    for annotation, fits in zip(annotations, candidates, strict=True):
+        found = [path for path in _closest(fits) if fits[path] == best[path]]
+        name = with_forward_slashes(annotation.names[0])
+        if len(found) > 1:
+            raise ValueError(
+                f"{name!r} of {annotation.source} could be any of {examples(found)}. Name the images' folder with "
+                "--data.images."
+            )
+        paths.append(found[0] if found else posixpath.join(posixpath.dirname(annotation.source), name.lstrip("/")))
+    return paths
+
+
+def _candidates(annotation: Annotation, index: dict[str, list[str]]) -> Iterator[tuple[str, _Fit]]:
+    """Yield the files that share the longest ending with the likeliest name. Its start may be another computer's."""
+    folders = annotation.source.split("/")[:-1]
+    for rank, name in enumerate(annotation.names):
+        parts = tidy(with_forward_slashes(name)).split("/")
+        for length in range(len(parts), 0, -1):
+            if paths := index.get("/".join(parts[-length:])):
+                for path in paths:
+                    shared = len(posixpath.commonprefix([folders, path.split("/")[:-1]]))
+                    split = split_of_folder(path)
+                    agreement = 0 if split is None else 1 if split == annotation.split else -1
+                    yield path, (-rank, length, agreement, shared)
+                return
+
+
+def _closest(fits: dict[str, _Fit]) -> list[str]:
+    closest = max(fits.values(), default=None)
+    return [path for path, fit in fits.items() if fit == closest]

@@ -1,0 +1,216 @@
+"""The detector's LightningModule."""
+
+from typing import Any, Self, get_args
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from rgc_lightning.callback.console import say
+from rgc_lightning.callback.solving import ranks_of
+from rgc_lightning.detection.data.dataset import Batch, Boxes
+from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDataModule
+from rgc_lightning.detection.evaluation import DetectorEvaluation
+from rgc_lightning.detection.metrics import Result, mean_average_precision, on_cpu
+from rgc_lightning.detection.networks.detr import Detr
+from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
+from rgc_lightning.detection.networks.torchvision import Torchvision
+from rgc_lightning.finetune.base import FineTuneModule
+from rgc_lightning.finetune.network import batch_norms, best_precision, outline
+from rgc_lightning.finetune.optimization import create_optimizer
+from rgc_lightning.finetune.ranges import expect
+
+_WIDTH_STEP = 64  # FCOS normalises its channels in 32 groups, each of which needs two values at the coarsest level
+
+
+class ObjectDetector(FineTuneModule):
+    """A pretrained detector with a new classification layer, trained by AdamW with a warm-up and a cosine schedule.
+
+    Args:
+        architecture: faster_rcnn, fcos or retinanet from torchvision, or detr from transformers.
+        backbone: A timm model name, to build a new torchvision detector on. By default the one trained on COCO is used.
+        num_classes: Without the background. Needed only without a `DetectionDataModule`, which supplies the classes.
+        class_names: The classes in the order of the labels, in place of `num_classes`.
+        image_size: The longer side of the images. Needed only without a `DetectionDataModule`.
+        pretrained: Start from the COCO weights, or from timm's for a `backbone`.
+        weights: An earlier run's checkpoint to start from instead; or a torchvision state dict's file; or for DETR a
+            name on the Hugging Face hub or a folder.
+        fpn_channels: Width of the feature pyramid on a `backbone`.
+        network_args: More arguments for torchvision's detector, such as box_score_thresh, or for `DetrConfig`.
+        lr: The peak learning rate.
+        weight_decay: Biases and norms have none.
+        warmup: Share of the steps in which the rate rises.
+        head_lr_multiplier: The classification layer's rate over `lr`.
+        backbone_lr_multiplier: The backbone's rate over `lr`; 0 freezes it. By default 0.1 for DETR, and else 1.
+        freeze_bn: Keep BatchNorm's pretrained running statistics, which batches of a few images cannot replace.
+    """
+
+    kind = "rgc_lightning.detection.ObjectDetector"
+    score = "val/map_50"
+    data_class = DetectionDataModule
+    evaluation_class = DetectorEvaluation
+
+    def __init__(
+        self,
+        architecture: Architecture = "faster_rcnn",
+        backbone: str | None = None,
+        num_classes: int | None = None,
+        class_names: list[str] | None = None,
+        image_size: int | None = None,
+        pretrained: bool = True,
+        weights: str | None = None,
+        fpn_channels: int = 256,
+        network_args: dict[str, Any] | None = None,
+        lr: float = 1e-4,
+        weight_decay: float = 1e-4,
+        warmup: float = 0.1,
+        head_lr_multiplier: float = 1.0,
+        backbone_lr_multiplier: float | None = None,
+        freeze_bn: bool = True,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        if architecture not in get_args(Architecture):
+            raise ValueError(f"Expected `architecture` to be one of {get_args(Architecture)}, got {architecture!r}.")
+        if fpn_channels < 1 or fpn_channels % _WIDTH_STEP:
+            raise ValueError(f"Expected `fpn_channels` to be a multiple of {_WIDTH_STEP}, got {fpn_channels}.")
+        if backbone and ":" in backbone:
+            raise ValueError(
+                f"Expected a name that timm has built in, so that checkpoints need no download: {backbone}."
+            )
+        expect("from 0 to 1", warmup=warmup)
+        expect("at least 0", lr=lr, weight_decay=weight_decay, head_lr_multiplier=head_lr_multiplier)
+        expect("at least 0", backbone_lr_multiplier=backbone_lr_multiplier)
+        self.class_names = class_names
+        self._family = self._family_at(image_size or DEFAULT_IMAGE_SIZE)
+        self._results: list[Result] = []
+        if count := len(class_names or ()) or num_classes:
+            self._build(count)
+
+    @property
+    def image_size(self) -> int:
+        return self._family.blueprint.image_size
+
+    @override
+    def best_precision(self, device_type: str) -> str:
+        backbone = self.hparams["backbone"]
+        return best_precision(outline(backbone, {}) if backbone else nn.Identity(), device_type)
+
+    @override
+    def configure_model(self) -> None:
+        if self._trainer and self.trainer.precision in ("16-true", "bf16-true"):
+            raise ValueError(f"{self.trainer.precision} would round the boxes' coordinates. Use mixed precision.")
+        if (data := self._attached_data()) is None:
+            return
+        if not hasattr(self, "network"):
+            self._family = self._family_at(data.longer_side)
+            self._build(data.num_classes)
+        elif data.longer_side != self.image_size:
+            raise ValueError(f"The model was built with image_size={self.image_size}, not {data.longer_side}.")
+        self.class_names = data.class_names
+
+    @override
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        settings, trainer = self.hparams, self.trainer
+        multipliers = {
+            parameter: multiplier
+            for part, multiplier in (
+                (self._family.backbone, self._backbone_lr_multiplier),
+                (self._family.class_layer, settings["head_lr_multiplier"]),
+            )
+            for parameter in self.network.get_submodule(part).parameters()
+        }
+        head = set(self.network.get_submodule(self._family.class_layer).parameters())
+        members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
+        for parameter in filter(lambda each: each.requires_grad, self.network.parameters()):
+            decay = settings["weight_decay"] if parameter.ndim > 1 else 0.0
+            key = settings["lr"] * multipliers.get(parameter, 1.0), decay, parameter in head
+            members.setdefault(key, []).append(parameter)
+        groups = [{"params": each, "lr": rate, "weight_decay": decay} for (rate, decay, _), each in members.items()]
+        on_backbone = f" on {settings['backbone']}" if settings["backbone"] else ""
+        say(
+            f"{settings['architecture']}{on_backbone} at {self.image_size} px, {trainer.precision}: "
+            f"{self._planned_steps()} steps of AdamW, learning rate {settings['lr']:g} (head "
+            f"x{settings['head_lr_multiplier']:g}, backbone x{self._backbone_lr_multiplier:g})."
+        )
+        # A fused optimiser unscales fp16 gradients itself, so Lightning would refuse to clip them beforehand.
+        return self._with_schedule(create_optimizer("adamw", groups, fused=trainer.precision != "16-mixed"))
+
+    @override
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        bound = self._family.gradient_clip if gradient_clip_val is None else gradient_clip_val
+        self.clip_gradients(optimizer, bound, gradient_clip_algorithm)
+
+    @override
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in batch_norms(self) if self.hparams["freeze_bn"] else []:
+            norm.eval()
+        return self
+
+    @override
+    def forward(self, images: list[Tensor]) -> list[Boxes]:
+        """Return "boxes" [N, 4], "scores" [N] and "labels" [N] for each of `images` [3, H, W], which are from 0 to 1.
+
+        Boxes are corners in the image's pixels, the most confident first. Labels count from 0. It needs `eval()` mode.
+        """
+        return self._family.detect(self.network, images)
+
+    @override
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self._family.loss(self.network, *batch)
+        self.log("train/loss", loss, batch_size=len(batch[0]))
+        return loss
+
+    @override
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, list[Result]]:
+        results = [Result(on_cpu(found), on_cpu(truth)) for found, truth in zip(self(batch[0]), batch[1], strict=True)]
+        self._results += results
+        return {"results": results}
+
+    @override
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, list[Result]]:
+        return self.validation_step(batch, batch_idx)
+
+    @override
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[Boxes]:
+        return self(batch[0])
+
+    @override
+    def on_validation_epoch_end(self) -> None:
+        self._log_map("val")
+
+    @override
+    def on_test_epoch_end(self) -> None:
+        self._log_map("test")
+
+    @override
+    def _rebuilding_arguments(self) -> dict[str, Any]:
+        return {"image_size": self.image_size, "network_args": self._family.arguments_of(self.network)}
+
+    @property
+    def _backbone_lr_multiplier(self) -> float:
+        asked = self.hparams["backbone_lr_multiplier"]
+        return self._family.backbone_lr_multiplier if asked is None else asked
+
+    def _family_at(self, image_size: int) -> Family:
+        shape = [self.hparams[name] for name in ("architecture", "backbone", "fpn_channels")]
+        blueprint = Blueprint(shape[0], shape[1], shape[2], self.hparams["network_args"] or {}, image_size)
+        return (Detr if blueprint.architecture == "detr" else Torchvision)(blueprint)
+
+    def _build(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        network = self._family.create(num_classes, self.hparams["pretrained"], self.hparams["weights"])
+        self.network = network.to(memory_format=torch.channels_last)
+        if not self._backbone_lr_multiplier:
+            self.network.get_submodule(self._family.backbone).requires_grad_(False)
+        self.train(self.training)
+
+    def _log_map(self, split: str) -> None:
+        shares, self._results = ranks_of(self.trainer).gather(self._results), []
+        scores = mean_average_precision([result for share in shares for result in share])
+        self._log_scores({f"{split}/{name}": value for name, value in scores.items()}, sync_dist=True)

@@ -1,0 +1,44 @@
+"""COCO's mean average precision."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torchmetrics.detection import MeanAveragePrecision
+
+from rgc_lightning.detection.data.dataset import Boxes
+
+
+class Result(NamedTuple):
+    """An image's detections and its true boxes, in the same pixels."""
+
+    found: Boxes
+    truth: Boxes
+
+
+def on_cpu(boxes: Boxes) -> Boxes:
+    return {name: value.cpu() for name, value in boxes.items()}
+
+
+def mean_average_precision(results: Sequence[Result]) -> dict[str, float]:
+    """Return "map_50" and "map", over the classes that have a true box. Both are 0 if none has."""
+    summary = _summarise(results)
+    return {name: max(0.0, float(summary[name])) for name in ("map_50", "map")}
+
+
+def average_precisions(results: Sequence[Result]) -> dict[int, tuple[float, float]]:
+    """Return the average precision at an IoU of 0.5, and from 0.5 to 0.95, of each class that has a true box."""
+    summary = _summarise(results, extended_summary=True)
+    precision = summary["precision"][..., 0, -1]  # [IoU, recall, class], for boxes of all sizes and the most detections
+    return {
+        label: (float(curves[0].mean()), float(curves.mean()))
+        for label, curves in zip(summary["classes"].view(-1).tolist(), precision.unbind(2), strict=True)
+        if curves.min() >= 0
+    }
+
+
+def _summarise(results: Sequence[Result], **options: Any) -> dict[str, Any]:
+    # The caller gathers the results. The metric's own sync takes a collective for each image, and so hangs when ranks
+    # have unequal shares.
+    metric = MeanAveragePrecision(backend="faster_coco_eval", sync_on_compute=False, **options)
+    metric.update([each.found for each in results], [each.truth for each in results])
+    return metric.compute()

@@ -1,0 +1,1 @@
+"""The detectors that `ObjectDetector` can build, behind one interface."""

@@ -1,0 +1,123 @@
+"""torchvision's Faster R-CNN, FCOS and RetinaNet, with its COCO weights or on a timm backbone."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import get_model, get_model_weights
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
+from torchvision.ops.poolers import LevelMapper
+from typing_extensions import override
+
+from rgc_lightning.detection.data.dataset import Boxes
+from rgc_lightning.detection.networks.family import MOST_DETECTIONS, Blueprint, Family, State, keep_float32
+from rgc_lightning.detection.networks.pyramid import TimmPyramid
+from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run, read_state_dict
+
+
+class _Design(NamedTuple):
+    detector: type[nn.Module]
+    coco_model: str
+    class_layer: str
+    box_sources: tuple[str, ...]  # the modules whose outputs become coordinates
+
+
+_ONE_STAGE = "head.classification_head.cls_logits", ("backbone", "head")
+_DESIGNS = {
+    "faster_rcnn": _Design(
+        FasterRCNN,
+        "fasterrcnn_resnet50_fpn_v2",
+        "roi_heads.box_predictor.cls_score",
+        ("backbone", "rpn.head", "roi_heads.box_predictor"),
+    ),
+    "fcos": _Design(FCOS, "fcos_resnet50_fpn", *_ONE_STAGE),
+    "retinanet": _Design(RetinaNet, "retinanet_resnet50_fpn_v2", *_ONE_STAGE),
+}
+_BOX_LAYER = "roi_heads.box_predictor.bbox_pred"
+
+
+class Torchvision(Family):
+    backbone = "backbone.body"
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self._design = _DESIGNS[blueprint.architecture]
+        self.class_layer = self._design.class_layer
+        self._is_two_stage = self._design.detector is FasterRCNN
+        self._first_label = int(self._is_two_stage)  # its class 0 is the background
+        self._arguments = blueprint.network_args
+
+    @override
+    def create(self, num_classes: int, pretrained: bool, weights: str | None) -> nn.Module:
+        state, source = None, weights or f"torchvision's {self._design.coco_model}"
+        if weights and is_earlier_run(weights):
+            state, saved = read_earlier_run(weights, self.blueprint)
+            self._arguments = saved | self._arguments
+        elif weights:
+            state = read_state_dict(weights)
+        elif pretrained and not self.blueprint.backbone:
+            state = self._download()
+        network = self._assemble(num_classes + self._first_label, pretrained and state is None)
+        if state is not None:
+            self.transfer(network, state | _class_agnostic_boxes(state, num_classes + 1), source)
+        if self._is_two_stage:
+            _fix_pooling_scales(network.get_submodule("roi_heads.box_roi_pool"))
+        keep_float32(*map(network.get_submodule, self._design.box_sources))
+        return network
+
+    @override
+    def arguments_of(self, network: Any) -> dict[str, Any]:
+        return self._arguments
+
+    @override
+    def loss(self, network: Any, images: list[Tensor], targets: list[Boxes]) -> Tensor:
+        shifted = [{"boxes": each["boxes"], "labels": each["labels"] + self._first_label} for each in targets]
+        return torch.stack(list(network(images, shifted).values())).sum()
+
+    @override
+    def detect(self, network: Any, images: list[Tensor]) -> list[Boxes]:
+        return [
+            {name: value[:MOST_DETECTIONS] for name, value in found.items()}
+            | {"labels": found["labels"][:MOST_DETECTIONS] - self._first_label}
+            for found in network(images)
+        ]
+
+    def _download(self) -> State:
+        try:
+            return get_model_weights(self._design.coco_model).DEFAULT.get_state_dict(check_hash=True)
+        except OSError as error:
+            raise OSError(
+                f"torchvision's COCO weights for {self._design.coco_model} could not be downloaded ({error}). Give a "
+                "copy with --model.weights, or start from a timm backbone with --model.backbone."
+            ) from error
+
+    def _assemble(self, outputs: int, pretrained_backbone: bool) -> nn.Module:
+        plan = self.blueprint
+        # With both limits alike, an image whose longer side is `image_size` passes unchanged.
+        arguments = {"num_classes": outputs, "min_size": plan.image_size, "max_size": plan.image_size}
+        if not plan.backbone:
+            # Weights given here would change the type of the norm layers, and a checkpoint would rebuild otherwise.
+            return get_model(self._design.coco_model, weights_backbone=None, **arguments | self._arguments)
+        pyramid = TimmPyramid(
+            plan.backbone, pretrained_backbone, plan.fpn_channels, self._is_two_stage, plan.image_size
+        )
+        wanted = pyramid.preprocessing
+        normalisation = {"image_mean": list(wanted.mean), "image_std": list(wanted.std)}
+        return self._design.detector(pyramid, **arguments | normalisation | self._arguments)
+
+
+def _fix_pooling_scales(pool: Any) -> None:
+    """torchvision guesses them once, from the first batch's height, and is off by two for a low image that it pads."""
+    pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(2, 5)
+
+
+def _class_agnostic_boxes(state: State, outputs: int) -> State:
+    """Give each of `outputs` classes the mean of Faster R-CNN's foreground regressors (Cheng et al., section 5.3).
+
+    The one-stage detectors share one regressor among all classes already.
+    """
+    return {
+        name: torch.cat([state[name].unflatten(0, (-1, 4))[1:].mean(0)] * outputs)
+        for name in (f"{_BOX_LAYER}.weight", f"{_BOX_LAYER}.bias")
+        if name in state
+    }
