@@ -1,17 +1,15 @@
 """The LightningModule."""
 
-import inspect
 from dataclasses import asdict, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from timm.models import get_model_args
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
@@ -19,17 +17,18 @@ from typing_extensions import override
 from rgc_lightning.callback.console import say
 from rgc_lightning.finetune import network as networks
 from rgc_lightning.finetune import optimization
-from rgc_lightning.finetune.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, read_checkpoint
-from rgc_lightning.finetune.curve import ValidationCurve
+from rgc_lightning.finetune.base import FineTuneModule
+from rgc_lightning.finetune.checkpoints import CLASSIFIER, METADATA_KEY
 from rgc_lightning.finetune.data.module import ImageDataModule
 from rgc_lightning.finetune.data.preprocessing import Preprocessing
-from rgc_lightning.finetune.data.provenance import Provenance
 from rgc_lightning.finetune.ema import RampedAverage
+from rgc_lightning.finetune.mistakes import ClassifierEvaluation
 from rgc_lightning.finetune.mixing import mix
 from rgc_lightning.finetune.optimization import OptimizerName
+from rgc_lightning.finetune.ranges import expect
 
 
-class ImageClassifier(LightningModule):
+class ImageClassifier(FineTuneModule):
     """A timm backbone with a new head, trained with a warm-up and a cosine schedule.
 
     Args:
@@ -58,7 +57,11 @@ class ImageClassifier(LightningModule):
         compile: Run the backbone through `torch.compile`, which pays on long runs.
     """
 
-    network: nn.Module
+    kind = CLASSIFIER
+    score = "val/acc"
+    data_class = ImageDataModule
+    evaluation_class = ClassifierEvaluation
+
     preprocessing: Preprocessing
 
     def __init__(
@@ -89,39 +92,16 @@ class ImageClassifier(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        for name in ("warmup", "layer_decay", "label_smoothing", "ema"):
-            if not 0 <= (self.hparams[name] or 0) <= 1:
-                raise ValueError(f"Expected `{name}` to be from 0 to 1, got {self.hparams[name]}.")
-        for name in ("lr", "weight_decay", "head_lr_multiplier", "mixup", "cutmix"):
-            if not (self.hparams[name] or 0) >= 0:
-                raise ValueError(f"Expected `{name}` to be at least 0, got {self.hparams[name]}.")
+        expect("from 0 to 1", warmup=warmup, layer_decay=layer_decay, label_smoothing=label_smoothing, ema=ema)
+        expect("at least 0", lr=lr, weight_decay=weight_decay, head_lr_multiplier=head_lr_multiplier)
+        expect("at least 0", mixup=mixup, cutmix=cutmix)
         if optimizer not in optimization.WEIGHT_DECAY:
             raise ValueError(f'Expected `optimizer` to be "adamw" or "sgd", got {optimizer!r}.')
         self.class_names = class_names
-        self.provenance: Provenance | None = None  # lets a data module repeat a loaded checkpoint's split
         self.preprocessing = Preprocessing.from_timm(self.outline.pretrained_cfg, image_size)
         self.register_buffer("loss_weights", None, persistent=False)
         if count := len(class_names or ()) or num_classes:
             self._build(count)
-
-    @classmethod
-    def load(cls, path: str | Path) -> Self:
-        """Return a checkpoint's model on the CPU, ready to predict. Nothing is downloaded, and no code in it runs."""
-        checkpoint = read_checkpoint(path)
-        if METADATA_KEY not in checkpoint:
-            raise ValueError(f"{path} is not the checkpoint of an ImageClassifier.")
-        arguments = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"compile": False}
-        if cls is ImageClassifier and (extra := arguments.keys() - inspect.signature(cls).parameters.keys()):
-            raise ValueError(f"{path} is of a subclass, which takes {sorted(extra)}. Use the script that trained it.")
-        model = cls(**arguments)
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"])
-        return model.eval()
-
-    @property
-    def label_names(self) -> list[str]:
-        """The class names, or the classes' numbers if only their count was given."""
-        return self.class_names or [str(index) for index in range(self.num_classes)]
 
     @cached_property
     def outline(self) -> Any:
@@ -132,27 +112,24 @@ class ImageClassifier(LightningModule):
         return replace(self.preprocessing, size=image_size or self.preprocessing.size)
 
     @override
+    def best_precision(self, device_type: str) -> str:
+        return networks.best_precision(self.outline, device_type)
+
+    @override
     def configure_model(self) -> None:
-        data = getattr(self._trainer, "datamodule", None)
-        if not isinstance(data, ImageDataModule):
-            if self._trainer and not hasattr(self, "network"):
-                raise ValueError("Pass `num_classes` to ImageClassifier, or fit it with an ImageDataModule.")
+        if (data := self._attached_data()) is None:
             return
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)
-        elif data.num_classes != self.num_classes:
-            raise ValueError(f"The model has {self.num_classes} classes, but the data has {data.num_classes}.")
         elif built_for != self.preprocessing.size and self.outline.pretrained_cfg.get("fixed_input_size"):
             raise ValueError(f"This backbone was built for {built_for} px images, not {self.preprocessing.size} px.")
         self.class_names = data.class_names
 
     @override
-    def configure_callbacks(self) -> list[Callback]:
-        decay, trainer = self.hparams["ema"], self.trainer
-        wanted = [ValidationCurve(), *([RampedAverage(decay, trainer.strategy.root_device)] if decay else [])]
-        present = {type(callback) for callback in trainer.callbacks}  # type: ignore[attr-defined]
-        return [callback for callback in wanted if type(callback) not in present and trainer.state.fn == "fit"]
+    def _fit_callbacks(self) -> list[Callback]:
+        decay, device = self.hparams["ema"], self.trainer.strategy.root_device
+        return [*super()._fit_callbacks(), *([RampedAverage(decay, device)] if decay else [])]
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -168,14 +145,13 @@ class ImageClassifier(LightningModule):
         # A fused optimiser unscales fp16 gradients itself, so Lightning refuses to clip them beforehand.
         fused = not (trainer.gradient_clip_val and trainer.precision == "16-mixed")
         optimizer = optimization.create_optimizer(name, groups, fused)
-        steps = trainer.estimated_stepping_batches if trainer.max_epochs != 0 else 0
+        steps = self._planned_steps()
         say(
             f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}: {steps} steps of "
             f"{type(optimizer).__name__}, learning rate {settings['lr']:g} (head x{settings['head_lr_multiplier']:g}), "
             f"weight decay {decay:g}."
         )
-        schedule = optimization.warmup_cosine(optimizer, steps, settings["warmup"])
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return self._with_schedule(optimizer)
 
     @override
     def train(self, mode: bool = True) -> Self:
@@ -217,32 +193,24 @@ class ImageClassifier(LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[METADATA_KEY] = {
-            "format_version": FORMAT_VERSION,
-            "class_names": self.label_names,
-            "preprocessing": asdict(self.preprocessing),
-        }
-        # The arguments that rebuild this network from the checkpoint alone, with no download.
-        rebuilt: dict[str, Any] = {"num_classes": self.num_classes, "class_names": self.class_names}
-        rebuilt |= {"pretrained": False, "image_size": self.preprocessing.size, "weights": None}
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[METADATA_KEY]["preprocessing"] = asdict(self.preprocessing)
+
+    @override
+    def _rebuilding_arguments(self) -> dict[str, Any]:
+        rebuilt: dict[str, Any] = {"image_size": self.preprocessing.size}
         if ":" in self.hparams["backbone"]:  # the architecture is named in a hub's or a folder's configuration
             arguments = get_model_args(self.outline).items()
             rebuilt["backbone"] = self.outline.pretrained_cfg["architecture"]
             rebuilt["backbone_args"] = {
                 key: value for key, value in arguments if key not in ("num_classes", "img_size")
             }
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = dict(self.hparams) | rebuilt
+        return rebuilt
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_format(checkpoint)
-        saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["class_names"]
-        if saved and self.class_names and saved != self.class_names:
-            raise ValueError(
-                "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
-            )
+        super().on_load_checkpoint(checkpoint)
         self.preprocessing = Preprocessing(**checkpoint[METADATA_KEY]["preprocessing"])
-        self.provenance = Provenance.read(checkpoint.get(ImageDataModule.__qualname__))
 
     def _build(self, num_classes: int) -> None:
         settings, self.num_classes = self.hparams, num_classes
@@ -268,9 +236,7 @@ class ImageClassifier(LightningModule):
         logits = self(images).float()
         self.accuracy.update(logits, labels)
         self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
-        metrics = {f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss}
-        # In a fit, `ValidationCurve` sends them to the loggers.
-        self.log_dict(metrics, prog_bar=True, logger=False if self.trainer.state.fn == "fit" else None)
+        self._log_scores({f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss})
         return logits
 
     def _loss_weights(self) -> Tensor | None:
