@@ -1,4 +1,4 @@
-"""The training data of a Trainer that has not started yet. Every private name of Lightning's that is used is here."""
+"""The training data of a Trainer that has not started yet."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities.core.overrides import is_overridden
 
+from rgc_lightning.callback.internals import unopened_training_loader, uses_distributed_sampler
 from rgc_lightning.heads import HeadInitError
 from rgc_lightning.heads.loaders import length_of, plain_loader
 from rgc_lightning.heads.sampling import UNKNOWN_RUN, RunLength
@@ -15,9 +16,7 @@ def training_loader(trainer: Trainer) -> Any:
     """Return the training loader, or raise if it cannot be read without disturbing training."""
     loader = trainer.train_dataloader
     if loader is None:
-        # Nothing public reaches `fit(model, loader)`, and `fit_loop.setup_data()` would
-        # start the real workers and draw their seed before the user's own `on_fit_start` has run.
-        loader = trainer.fit_loop._data_source.dataloader()
+        loader = unopened_training_loader(trainer)
     if plain_loader(loader) is not None:
         return loader
     several = isinstance(loader, list | tuple | dict) or type(loader).__name__ == "CombinedLoader"
@@ -52,7 +51,7 @@ def will_train(trainer: Trainer) -> bool:
 
 def lightning_shards(trainer: Trainer) -> bool:
     """Return whether Lightning takes the loader to be the same on every rank, and gives each a share of it."""
-    return trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+    return trainer.world_size > 1 and uses_distributed_sampler(trainer)
 
 
 def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:
