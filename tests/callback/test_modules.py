@@ -297,3 +297,27 @@ def test_a_wrapped_one_shot_stream_is_refused_and_a_streams_own_generator_is_put
     solve(Toy(), data.DataLoader(streams[0], 16))
     trainer().fit(Toy(), data.DataLoader(streams[1], 16))
     assert streams[0].rows.random() == streams[1].rows.random()
+
+
+class SkippingFirst(Toy):
+    def __init__(self, skipped):
+        super().__init__()
+        self.skipped = skipped
+
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx < self.skipped else F.cross_entropy(4 * self.logits(batch[0]), batch[1])
+
+
+def test_a_step_that_skips_its_first_batches_is_solved_from_the_rest_at_its_temperature():
+    inputs, labels = blobs()
+    late, prompt = SkippingFirst(2), SkippingFirst(0)
+    prompt.load_state_dict(late.state_dict())
+    every = list(zip(inputs.split(20), labels.split(20), strict=True))
+    trainer(RGCHeadInit(dataloader=every)).fit(late, loader())
+    trainer(RGCHeadInit(dataloader=every[2:])).fit(prompt, loader())
+    torch.testing.assert_close(late.state_dict(), prompt.state_dict())
+
+
+def test_a_step_that_skips_every_batch_is_refused_as_such():
+    with pytest.raises(HeadInitError, match="gave no loss"):
+        trainer(RGCHeadInit()).fit(SkippingFirst(100), loader(batch_size=4))
