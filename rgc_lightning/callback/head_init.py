@@ -32,6 +32,8 @@ class RGCHeadInit(Callback):
     the head. It changes the head, the running statistics of norm layers that are about to train and, when asked, the
     head's learning rate; after an error, nothing. The outcome is printed, logged and kept in `report`.
 
+    In a detector that has a `DetectorAdapter`, the head is the classification layer, and a sample is an image.
+
     Args:
         head: Dotted name of the head, or a list of names. By default, the last layer before the loss.
         ridge: The epsilon added to the covariance's diagonal, or "auto" to choose it by leave-one-out.
@@ -42,10 +44,11 @@ class RGCHeadInit(Callback):
         priors: "empirical" for the class frequencies that the loss sees, or "uniform" as in the paper.
         norm_stats: "auto" runs each norm layer as it will train; "running" uses running statistics, as in the paper.
         solver: "gaussian" is the closed form. "logistic" goes on from it to logistic regression, on the sampled rows.
-        max_samples: The most rows to read; None for all. "auto" bounds the pass on large sets and short runs.
+        max_samples: The most samples to read; None for all. "auto" bounds the pass on large sets and short runs.
         dataloader: Batches to solve from instead of the training loader's.
         get_labels: Takes a batch to its labels, if they are neither `batch[1]` nor under a key like "label".
-        forward: Takes the module and a batch to logits, in place of `training_step`.
+        forward: Takes the module and a batch to logits, in place of `training_step`. For a detector, it only has to
+            call that with images and targets.
         ignore_index: Rows with this label are left out, as are rows that the loss ignores.
         disable_head_lr_multiplier: Give the head's parameter groups the backbone's learning rate and schedule.
         overwrite: Replace a head that is trained already. A resume or a second `fit` never does.

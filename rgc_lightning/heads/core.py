@@ -1,9 +1,10 @@
 """The one way through for the data: batches, statistics, ranks, solve, write, verify."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 from rgc_lightning.gaussian import LinearHead, Solution
 from rgc_lightning.heads.classifier_pass import ClassifierPass
 from rgc_lightning.heads.detectors.detector_pass import DetectorPass
-from rgc_lightning.heads.detectors.find import find_detector
+from rgc_lightning.heads.detectors.find import Detector, find_detector
 from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.feature_pass import FeaturePass
 from rgc_lightning.heads.layers import check_model, classes_of, fit_outputs, is_within, layers_of, values_for
-from rgc_lightning.heads.loaders import private_batches
+from rgc_lightning.heads.loaders import Batches, private_batches
 from rgc_lightning.heads.norms import RunningStatistics, set_eval, training_norms
 from rgc_lightning.heads.options import Options
 from rgc_lightning.heads.ranks import Ranks
@@ -46,12 +47,14 @@ def solve_heads(
     check_model(model)
     norms = training_norms(model) if options.norm_stats == "auto" else []
     trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    detector = find_detector(model, options.head_names)
     data = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
 
     with torch.inference_mode(False), isolated_randomness(device_of(model), *data), preserved(model):
         set_eval(model)
         running = RunningStatistics(model, norms)
-        features = _start_pass(model, loader, runners, options, ranks, run, same_on_all_ranks)
+        open_batches = partial(private_batches, loader, ranks=ranks, same_on_all_ranks=same_on_all_ranks)
+        features = _start_pass(model, detector, open_batches, runners, options, ranks, run)
         heads = features.heads
         references: dict[str, LinearHead] = {}
         if options.calibration == "pretrained":
@@ -83,32 +86,31 @@ def solve_heads(
 
 def _start_pass(
     model: nn.Module,
-    loader: Iterable[Any],
+    detector: Detector | None,
+    open_batches: Callable[..., Batches],
     runners: Sequence[Runner],
     options: Options,
     ranks: Ranks,
     run: RunLength,
-    same_on_all_ranks: bool,
 ) -> FeaturePass[Any]:
-    """Return the pass for the detector that `model` trains, or else for its classifier."""
+    """Return the pass for `model`'s `detector` if the step uses it, or else for its classifier."""
     layers = layers_of(model)
 
     def classifier_pass() -> ClassifierPass:
         # The rows are chosen before the head is known, and the last layer is nearly always the head.
         limit = row_limit(options.max_samples, max(map(classes_of, list(layers.values())[-1:]), default=2), *run)
-        batches = ranks.own(lambda: private_batches(loader, limit, ranks, same_on_all_ranks))
-        return ClassifierPass(model, batches, runners, options, ranks)
+        return ClassifierPass(model, ranks.own(lambda: open_batches(limit)), runners, options, ranks)
 
-    if (detector := find_detector(model, options.head_names)) is None:
+    if detector is None:
         return classifier_pass()
     limit = image_limit(options.max_samples, detector.classes, *run)
-    batches = ranks.own(lambda: private_batches(loader, limit, ranks, same_on_all_ranks, by_class=False))
+    batches = ranks.own(lambda: open_batches(limit, by_class=False))
     try:
         return DetectorPass(model, detector, batches, runners, options, ranks)
-    except SkippedBatch:
-        # A classifier may borrow a part of a detector, such as its backbone.
+    except (SkippedBatch, TypeError):
+        # A classifier may borrow a part of a detector, such as its backbone. It takes no targets, and never calls it.
         if not all(is_within(name, detector.name) for name in layers):
-            with suppress(HeadInitError):
+            with suppress(Exception):
                 return classifier_pass()
         raise
 

@@ -26,6 +26,11 @@ def find_labels(batch: Any) -> Any:
 
 def class_indices(labels: Any) -> Tensor:
     """Return a fresh int64 tensor [N] for indices [N] or [N, 1], or for one-hot or soft rows [N, K]."""
+    if isinstance(labels, list | tuple) and any(isinstance(each, Mapping) and "boxes" in each for each in labels):
+        raise HeadInitError(
+            "The targets hold boxes, but the model trains no detector that RGC knows: Faster R-CNN, FCOS, RetinaNet or "
+            f"DETR. Define a DetectorAdapter for it. If it is a classifier: {_REMEDY}"
+        )
     try:
         labels = torch.as_tensor(labels).detach()
     except (TypeError, ValueError, RuntimeError) as error:

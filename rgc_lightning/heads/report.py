@@ -13,7 +13,7 @@ class HeadReport:
         heads: Dotted names of the head layers.
         rows: Training rows that were counted, over all ranks.
         images: For a detector, the images that the rows came from.
-        classes: Classes that the head tells apart.
+        classes: Classes that the head tells apart, a softmax detector's background among them.
         absent_classes: Classes with no row in the pass.
         ridge: The epsilon added to the covariance's diagonal.
         scale: The factor on the Gaussian logits.

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.heads import HeadInitError
-from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit
+from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit, fit_detector
 from tests.toys import Toy, blobs, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -60,6 +60,12 @@ def test_by_default_ranks_end_identical(ranks, scenario):
 @pytest.mark.parametrize(("scenario", "cause"), [("bad features", "NaN"), ("bad label", "out of range")])
 def test_an_error_on_one_rank_is_raised_on_both(ranks, scenario, cause):
     assert all(cause in results[scenario] for results in ranks)
+
+
+def test_two_nodes_give_the_one_process_detector(ranks):
+    expected = fit_detector()
+    for results in ranks:
+        torch.testing.assert_close(results["detector"], expected, rtol=0, atol=1e-3)
 
 
 def test_init_head_before_fsdp_works_and_after_it_is_refused(ranks):

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 
 from rgc_lightning import RGCHeadInit, init_head
+from tests.detectors import Detecting, batches, pictures
 from tests.toys import Toy, blobs, loader, network, trainer
 
 FIXED = {"ridge": 0.1, "norm_stats": "running", "max_samples": None}
@@ -44,14 +45,21 @@ class LetGlooFinish(L.Callback):
         time.sleep(1)
 
 
-def fit(batches, module=Toy, options=FIXED, **settings):
+def fit(rows, module=Toy, options=FIXED, **settings):
     torch.manual_seed(0)
     model, callback = module(norm=True), RGCHeadInit(**options)
     try:
-        trainer(callback, **settings).fit(model, batches)
+        trainer(callback, **settings).fit(model, rows)
     except Exception as error:
         return str(error)
     return callback.report.rows, model.state_dict()
+
+
+def fit_detector(**settings):
+    torch.manual_seed(0)
+    module, callback = Detecting("fcos"), RGCHeadInit(norm_stats="running")
+    trainer(callback, **settings).fit(module, batches("fcos", pictures(11)))
+    return callback.report.images, callback.report.rows, module.state_dict()
 
 
 def sharded():
@@ -89,6 +97,7 @@ if __name__ == "__main__":
         "trained": fit(loader(X, Y), options={}, max_epochs=2, **ddp),
         "bad features": fit(loader(X * (torch.nan if rank else 1), Y), **own),
         "bad label": fit(loader(X, Y.where(torch.arange(101) < 100, 9 * rank)), **own),
+        "detector": fit_detector(**ddp),
         "sharded": sharded(),
     }
     torch.save(results, f"rank{rank}.pt")

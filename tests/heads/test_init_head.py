@@ -220,7 +220,11 @@ def test_scripted_and_lazy_models_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("names", "unwanted"), [("init_head", "lightning"), ("RGCHeadInit, GatedSoftmax", "timm wandb")]
+    ("names", "unwanted"),
+    [
+        ("init_head, DetectorAdapter", "lightning torchvision transformers"),
+        ("RGCHeadInit, GatedSoftmax", "timm wandb"),
+    ],
 )
 def test_imports_stay_light(names, unwanted):
     script = f"from rgc_lightning import {names}; import sys; print(*set(sys.modules) & set({unwanted.split()}))"

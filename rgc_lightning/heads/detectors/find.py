@@ -1,5 +1,6 @@
 """Which of a model's modules is the detector to solve."""
 
+import itertools
 from typing import NamedTuple
 
 from torch import nn
@@ -23,22 +24,37 @@ class Detector(NamedTuple):
 def find_detector(model: nn.Module, names: list[str]) -> Detector | None:
     """Return the detector that holds the heads `names`, or with no names the one that trains; None for a classifier."""
     modules = named_modules(model)
-    adapters: dict[str, DetectorAdapter] = {}
-    averages = [name for name, module in modules.items() if name and is_weight_average(module)]
-    for name, module in modules.items():
-        is_new = all(module is not adapter.detector for adapter in adapters.values())
-        if (kind := adapter_type(module)) and is_new and not any(is_within(name, p) for p in (*averages, *adapters)):
-            adapters[name] = kind(module)
-    if not names and _trains(model):  # a frozen detector is a teacher, or finds the crops for a classifier
-        adapters = {name: adapter for name, adapter in adapters.items() if _trains(adapter.detector)}
-    found = [_with_heads(name, adapter, modules) for name, adapter in adapters.items()]
-    found = [each for each in found if all(any(is_within(head, name) for head in each.heads) for name in names)]
+    kinds = _detectors_among(modules)
+    if names:
+        # An unknown name stays with the detectors, so that the error can offer their heads.
+        kinds = {name: kind for name, kind in kinds.items() if all(_may_mean(each, name, modules) for each in names)}
+    elif _trains(model):  # a frozen detector is a teacher, or finds the crops for a classifier
+        kinds = {name: kind for name, kind in kinds.items() if _trains(modules[name])}
+    found = [_with_heads(name, kind(modules[name]), modules) for name, kind in kinds.items()]
+    for detector, name in itertools.product(found, names):
+        if not any(is_within(head, name) for head in detector.heads):
+            raise HeadInitError(f'`{name}` is not a detector or its head. Try head="{next(iter(detector.heads))}".')
     if len(found) > 1:
         raise HeadInitError(
             f"Found {len(found)} detectors, {' and '.join(f'`{each.name}`' for each in found)}. "
             f'Name one with head="{found[0].name}".'
         )
     return found[0] if found else None
+
+
+def _detectors_among(modules: dict[str, nn.Module]) -> dict[str, type[DetectorAdapter]]:
+    """Return the adapter for each outermost detector, by its first name. Weight averages follow their original."""
+    kinds: dict[str, type[DetectorAdapter]] = {}
+    averages = [name for name, module in modules.items() if name and is_weight_average(module)]
+    for name, module in modules.items():
+        is_new = all(module is not modules[other] for other in kinds)
+        if (kind := adapter_type(module)) and is_new and not any(is_within(name, p) for p in (*averages, *kinds)):
+            kinds[name] = kind
+    return kinds
+
+
+def _may_mean(given: str, detector: str, modules: dict[str, nn.Module]) -> bool:
+    return given not in modules or is_within(given, detector) or is_within(detector, given)
 
 
 def _trains(module: nn.Module) -> bool:
