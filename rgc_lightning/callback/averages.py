@@ -14,9 +14,10 @@ def values_for_averages(
 ) -> dict[Tensor, Tensor]:
     """Return `values` for the same tensors in each EMA or SWA copy, which would otherwise keep the random head."""
     copied: dict[Tensor, Tensor] = {}
-    for average in _averages(trainer, module):
+    averages = list(_averages(trainer, module))
+    for average in averages:
         twins = _tensors(average)
-        for original in module.modules():
+        for original in (part for part in module.modules() if part not in averages):
             if type(original) is type(average) and (tensors := _tensors(original)).keys() >= twins.keys():
                 copied |= {twin: values[tensors[name]] for name, twin in twins.items() if tensors[name] in values}
     return copied
