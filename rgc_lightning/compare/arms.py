@@ -6,7 +6,7 @@ BASELINE = "rand"
 
 ARMS: dict[str, dict[str, Any]] = {
     "rand": {"init": "rand", "model": {"head_lr_multiplier": 10.0}},
-    "rgc": {"init": "rgc", "model": {"head_lr_multiplier": 1.0}},
+    "rgc": {"init": "rgc", "model": {"head_lr_multiplier": None}},
     "paper": {
         "init": "rgc",
         "model": {"head_lr_multiplier": 1.0},

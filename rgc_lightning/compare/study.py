@@ -22,7 +22,9 @@ from rgc_lightning.finetune.runs.classes import arguments_of
 from rgc_lightning.finetune.runs.command import DEFAULT_EPOCHS
 from rgc_lightning.finetune.runs.folder import new_folder, read_metrics, score_of, write_json
 
-_INCIDENTAL = ("root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger")
+_SECTIONS = ("model", "data", "trainer", "rgc")
+_INCIDENTAL = {"root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger"}
+_SET_BY_EVERY_ARM = {"head_lr_multiplier"}
 _DEFAULTS = {"trainer": {"enable_checkpointing": False}}
 
 
@@ -61,6 +63,18 @@ def compare(
     return report
 
 
+def _essentials(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that two runs must share to belong to one study."""
+    return {
+        section: {
+            key: value
+            for key, value in arguments_of(settings[section]).items()
+            if key not in _INCIDENTAL | _SET_BY_EVERY_ARM
+        }
+        for section in _SECTIONS
+    }
+
+
 class _Study:
     def __init__(self, fit_args: list[str], folder: Path | None, arms: Sequence[str], classes: dict[str, Any]) -> None:
         self._fit_args, self._classes = fit_args, classes
@@ -79,18 +93,13 @@ class _Study:
         self._epochs = DEFAULT_EPOCHS if common.chose_length else self.settings["trainer"]["max_epochs"]
         self._is_warm = False
 
-        identity: dict[str, Any] = {
-            section: {
-                key: value for key, value in arguments_of(self.settings[section]).items() if key not in _INCIDENTAL
-            }
-            for section in ("model", "data", "trainer", "rgc")
-        }
-        identity["files"] = common.datamodule.fingerprint()
+        identity = _essentials(self.settings) | {"files": common.datamodule.fingerprint()}
         record = self.folder / STUDY_FILE
         if not record.exists():
             write_json(record, {"id": uuid.uuid4().hex[:12], **identity})
         saved = json.loads(record.read_text())
         self.id, self.group = saved["id"], self.settings["group"] or saved["id"]
+        saved |= _essentials(saved)
         if changed := [key for key, value in identity.items() if saved[key] != value]:
             raise ValueError(
                 f"{self.folder} holds a study with other {' and '.join(changed)} settings, whose runs cannot be mixed "

@@ -42,7 +42,7 @@ class ObjectDetector(FineTuneModule):
         lr: The peak learning rate.
         weight_decay: Biases and norms have none.
         warmup: Share of the steps in which the rate rises.
-        head_lr_multiplier: The classification layer's rate over `lr`.
+        head_lr_multiplier: The classification layer's rate over `lr`. By default 1.
         backbone_lr_multiplier: The backbone's rate over `lr`; 0 freezes it. By default 0.1 for DETR, and else 1.
         freeze_bn: Keep BatchNorm's pretrained running statistics, which batches of a few images cannot replace.
     """
@@ -66,7 +66,7 @@ class ObjectDetector(FineTuneModule):
         lr: float = 1e-4,
         weight_decay: float = 1e-4,
         warmup: float = 0.1,
-        head_lr_multiplier: float = 1.0,
+        head_lr_multiplier: float | None = None,
         backbone_lr_multiplier: float | None = None,
         freeze_bn: bool = True,
     ) -> None:
@@ -114,6 +114,8 @@ class ObjectDetector(FineTuneModule):
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, trainer = self.hparams, self.trainer
+        if settings["head_lr_multiplier"] is None:
+            settings["head_lr_multiplier"] = 1.0
         multipliers = {
             parameter: multiplier
             for part, multiplier in (

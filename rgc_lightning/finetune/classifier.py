@@ -43,7 +43,7 @@ class ImageClassifier(FineTuneModule):
         lr: The peak learning rate. By default it follows from the size of the pretrained weights.
         weight_decay: By default 0.05 for AdamW and 0.0005 for SGD. Biases and norms have none.
         warmup: Share of the steps in which the rate rises.
-        head_lr_multiplier: The head's rate over the backbone's.
+        head_lr_multiplier: The head's rate over the backbone's. By default 1, or 4 for AdamW without BatchNorm.
         layer_decay: Each layer's rate over that of the layer after it.
         label_smoothing: Share of each training label that is spread over all classes.
         mixup: Alpha of mixup; 0 for none.
@@ -77,7 +77,7 @@ class ImageClassifier(FineTuneModule):
         lr: float | None = None,
         weight_decay: float | None = None,
         warmup: float = 0.1,
-        head_lr_multiplier: float = 1.0,
+        head_lr_multiplier: float | None = None,
         layer_decay: float = 1.0,
         label_smoothing: float = 0.1,
         mixup: float = 0.0,
@@ -136,8 +136,13 @@ class ImageClassifier(FineTuneModule):
         settings, trainer = self.hparams, self.trainer
         self.loss_weights = self._loss_weights()
         name = settings["optimizer"]
+        batch_statistics = bool(networks.batch_norms(self.network)) and not settings["freeze_bn"]
         if settings["lr"] is None:
-            settings["lr"] = optimization.default_learning_rate(self.network, name)
+            settings["lr"] = optimization.default_learning_rate(self.network, name, batch_statistics)
+        if settings["head_lr_multiplier"] is None:
+            settings["head_lr_multiplier"] = optimization.default_head_multiplier(name, batch_statistics)
+        if trainer.strategy.root_device.type == "cpu" and trainer.precision.startswith("bf16"):
+            networks.unfuse_attention(self.network, self.preprocessing.size)
         decay = optimization.WEIGHT_DECAY[name] if settings["weight_decay"] is None else settings["weight_decay"]
         groups = optimization.parameter_groups(
             self.network, settings["lr"], decay, settings["layer_decay"], settings["head_lr_multiplier"]

@@ -11,6 +11,8 @@ from torch import nn
 from rgc_lightning.finetune.checkpoints import read_checkpoint
 from rgc_lightning.gated_softmax.layer import GatedSoftmax
 
+_LARGEST_UNFUSED_SIZE = 256  # plain attention keeps its maps, whose memory grows as the fourth power of the side
+
 
 def outline(backbone: str, arguments: dict[str, Any]) -> nn.Module:
     """Return the network without weights, to read its configuration and structure from."""
@@ -91,6 +93,14 @@ def best_precision(network: nn.Module, device_type: str) -> str:
     # Mobile networks spend their time in depthwise convolutions and norms, where the casts cost more than they save.
     depthwise = any(isinstance(part, nn.Conv2d) and part.groups == part.in_channels for part in network.modules())
     return "32-true" if depthwise and batch_norms(network) else "bf16-mixed"
+
+
+def unfuse_attention(network: nn.Module, image_size: int) -> None:
+    """Switch timm's attention layers to plain products, which train half again as fast in bf16 on a CPU."""
+    if image_size <= _LARGEST_UNFUSED_SIZE:
+        for module in network.modules():
+            if hasattr(module, "fused_attn"):
+                vars(module)["fused_attn"] = False
 
 
 def default_device() -> torch.device:

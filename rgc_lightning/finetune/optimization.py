@@ -7,23 +7,30 @@ import torch
 from timm.optim import param_groups_layer_decay
 from torch import nn
 
-from rgc_lightning.finetune.network import batch_norms, head_parameters
+from rgc_lightning.finetune.network import head_parameters
 
 OptimizerName = Literal["adamw", "sgd"]
 WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
+_STEP_SHARE = 0.012  # AdamW's peak rate over the typical weight
+_CAUTION = 4.0  # how many times smaller that is without batch statistics
 
 
-def default_learning_rate(network: nn.Module, optimizer: OptimizerName) -> float:
+def default_learning_rate(network: nn.Module, optimizer: OptimizerName, batch_statistics: bool) -> float:
     """Return a rate in proportion to the pretrained weights, which differ tenfold in size between checkpoints.
 
-    Adam moves every weight by about the rate, whatever its size. Networks with BatchNorm take larger steps, because it
-    undoes the change of scale that a step causes.
+    Adam moves every weight by about the rate, whatever its size. A network that trains with `batch_statistics` takes
+    larger steps, because they undo the change of scale that a step causes.
     """
-    has_batch_norm = bool(batch_norms(network))
     if optimizer == "sgd":
-        return 0.03 if has_batch_norm else 0.001
+        return 0.03 if batch_statistics else 0.001
     typical = torch.stack([each.detach().float().std() for each in network.parameters() if each.ndim > 1]).nanmedian()
-    return float(f"{float(typical) * (0.012 if has_batch_norm else 0.003):.1g}")
+    share = _STEP_SHARE if batch_statistics else _STEP_SHARE / _CAUTION
+    return float(f"{float(typical) * share:.1g}")
+
+
+def default_head_multiplier(optimizer: OptimizerName, batch_statistics: bool) -> float:
+    """Return what spares the head the backbone's caution: at the backbone's rate it could not follow the features."""
+    return _CAUTION if optimizer == "adamw" and not batch_statistics else 1.0
 
 
 def parameter_groups(

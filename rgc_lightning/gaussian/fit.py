@@ -24,7 +24,8 @@ _REPORTED_ROWS = 1024  # enough when they only give the report's accuracy
 _HELD_OUT_LOGITS = 2**22
 _LOGISTIC_VALUES = 2**26  # features or logits, whichever are more
 # A head that is sharp enough to predict with leaves little gradient to fine-tune on; see docs/method.md.
-_TRAINING_SMOOTHING, _TRAINING_SOFTENING = 0.1, 0.5
+_TRAINING_SMOOTHING = 0.1
+_SOFTENING, _SOFTENING_UNDER_BATCH_STATISTICS = 0.5, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +103,17 @@ class _Problem:
 
 
 def fit_head(
-    summary: FeatureSummary, options: FitOptions, reference: LinearHead | None = None, bias: bool = True
+    summary: FeatureSummary,
+    options: FitOptions,
+    reference: LinearHead | None = None,
+    bias: bool = True,
+    batch_statistics: bool = False,
 ) -> Solution:
-    """Fit a head to `summary`. `reference` serves `calibration="pretrained"`; without `bias` the bias is zero."""
+    """Fit a head to `summary`.
+
+    `reference` serves `calibration="pretrained"`. Without `bias` the bias is zero. `batch_statistics` says that the
+    backbone will train with them, in which case `calibration="auto"` is softer.
+    """
     problem = _Problem(summary, options.priors)
     can_hold_out = len(problem.labels) > 0
     if options.ridge != "auto":
@@ -130,7 +139,8 @@ def fit_head(
     head, logits = LinearHead(head.weight, head.bias + problem.log_priors), scale * logits + problem.log_priors
     if options.calibration == "auto":
         # The priors are softened too. At full strength they would outweigh the features and change the predictions.
-        softening = _TRAINING_SOFTENING * fit_scale(logits, labels, 0 * problem.log_priors, _TRAINING_SMOOTHING)
+        softening = _SOFTENING_UNDER_BATCH_STATISTICS if batch_statistics else _SOFTENING
+        softening *= fit_scale(logits, labels, 0 * problem.log_priors, _TRAINING_SMOOTHING)
     correct = logits.argmax(1) == labels
 
     head, scale = _add_absent_classes(head.scaled(softening), problem.present), scale * softening

@@ -60,7 +60,8 @@ class ClassifierPass(FeaturePass[FeatureSummary]):
 
     @override
     def solve(self, name: str, options: Options, reference: LinearHead | None) -> Solution:
-        solution = fit_head(self.summaries[name], options, reference, bias=self.heads[name].bias is not None)
+        has_bias = self.heads[name].bias is not None
+        solution = fit_head(self.summaries[name], options, reference, has_bias, bool(self._running.norms))
         return self._suit_the_loss(solution, name) if options.calibration in ("auto", "predictive") else solution
 
     @override

@@ -29,6 +29,7 @@ class RunningStatistics:
     """Switches `norms` to batch statistics, and averages those over the pass."""
 
     def __init__(self, model: nn.Module, norms: list[Any]) -> None:
+        self.norms = norms
         self._buffers = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
         self._sizes = [len(buffer) for buffer in self._buffers]
         device = float64_device(device_of(model))

@@ -303,6 +303,37 @@ def test_a_modules_own_timm_average_is_no_second_head_and_gets_the_solved_one():
     assert accuracy(module.ema.module, X, Y) > 0.95
 
 
+def test_an_average_in_training_mode_gets_the_new_running_statistics_too():
+    class Module(Toy):
+        def __init__(self):
+            super().__init__()
+            self.model = network(norm=True)
+            self.average = torch.optim.swa_utils.AveragedModel(self.model)
+
+        def logits(self, inputs):
+            return self.model(inputs)
+
+    module = Module()
+    trainer(RGCHeadInit()).fit(module, loader())
+    assert module.model[0][1].running_mean.any()
+    torch.testing.assert_close(module.average.module.state_dict(), module.model.state_dict())
+
+
+def test_a_head_that_will_train_under_batch_statistics_is_half_as_sharp():
+    def scale(norm_trains):
+        torch.manual_seed(0)
+        module = Toy(norm=True)
+        # Its running statistics are those of the one batch, so both modes give the same features.
+        module.body[1].running_var, module.body[1].running_mean = torch.var_mean(
+            module.body[0](X).data, 0, correction=0
+        )
+        module.body[1].train(norm_trains)
+        trainer(callback := RGCHeadInit(), max_epochs=1).fit(module, loader(X, Y, batch_size=len(X)))
+        return callback.report.scale
+
+    assert scale(norm_trains=True) == pytest.approx(scale(norm_trains=False) / 2, rel=1e-3)
+
+
 def test_backbone_finetuning():
     module, callback = Tunable(norm=True), RGCHeadInit(disable_head_lr_multiplier=True)
     module.backbone = module.body

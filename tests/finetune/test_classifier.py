@@ -70,6 +70,25 @@ def test_frozen_parts_do_not_move(option, unchanged):
     assert not [name for name in moved if unchanged in name and not name.startswith("fc.")]
 
 
+def test_without_batch_statistics_the_backbone_slows_down_and_the_head_does_not():
+    def rates(**options):
+        torch.manual_seed(0)
+        model, _ = train(settings={"max_epochs": 0}, **options)
+        return model.hparams.lr, model.hparams.lr * model.hparams.head_lr_multiplier
+
+    (backbone, head), (frozen_backbone, frozen_head) = rates(), rates(freeze_bn=True)
+    assert head == backbone
+    assert frozen_backbone == pytest.approx(backbone / 4, rel=0.3)  # rates are rounded to one digit
+    assert frozen_head == 4 * frozen_backbone
+
+
+@pytest.mark.parametrize(("precision", "fused"), [("bf16-mixed", False), ("32-true", True)])
+def test_attention_is_unfused_only_in_bf16(precision, fused):
+    with torch.profiler.profile() as profile:
+        train(backbone="test_vit", settings={"precision": precision, "max_epochs": 0})
+    assert any("scaled_dot_product" in event.name for event in profile.events()) == fused
+
+
 def test_the_default_rate_follows_the_size_of_local_weights():
     weights, rates = timm.create_model("test_resnet").state_dict(), []
     for factor in (1, 10):
