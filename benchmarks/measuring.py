@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, and a results file that is saved as it grows."""
 
+import argparse
 import json
 import logging
 import os
@@ -30,6 +31,19 @@ def record(benchmark, case, **figures):
     RESULTS.mkdir(exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"{case}: {rounded}", flush=True)
+
+
+def recorded(benchmark):
+    """Return the cases that results/`benchmark`.json holds for this hardware."""
+    path = RESULTS / f"{benchmark}.json"
+    return json.loads(path.read_text()).get(hardware(), {}) if path.exists() else {}
+
+
+def data_folder(description):
+    """Return the folder of data sets, from the command line."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True)
+    return parser.parse_args().data
 
 
 def peak_megabytes():

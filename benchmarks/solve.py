@@ -7,41 +7,18 @@ import argparse
 import multiprocessing
 from pathlib import Path
 
-import timm
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
 from torch import nn
 
+from benchmarks.features import DEVICE, PAPER, accuracy_of, features_of, head_from
 from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
+from benchmarks.splits import images_of
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning import RGCHeadInit, init_head
 from rgc_lightning.finetune import ImageDataModule
-from rgc_lightning.finetune.network import default_device
-from rgc_lightning.gaussian import FeatureSummary, FitOptions, LinearHead, fit_head
-
-DEVICE = default_device()
-PAPER = FitOptions(ridge=0.1, calibration="pretrained", priors="uniform")
-
-
-def head_from(batches, width, classes, options, device="cpu"):
-    summary = FeatureSummary(width, classes, options.sample_rows(width, classes), device)
-    for features, labels in batches:
-        summary.update(features, labels)
-    summary.finish()
-    return fit_head(summary, options, LinearHead(torch.randn(1000, width), torch.zeros(1000))).head
-
-
-def accuracy_of(head, features, labels):
-    return float((head.logits(features.double()).argmax(1) == labels).double().mean())
-
-
-@torch.no_grad()
-def features_of(backbone, dataset):
-    network = timm.create_model(backbone, pretrained=True, num_classes=0).eval().to(DEVICE)
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        batches = [dataset.__getitems__(rows.tolist()) for rows in torch.arange(len(dataset)).split(64)]
-        return torch.cat([network(images.to(DEVICE)).float().cpu() for images, _ in batches]), dataset.targets
+from rgc_lightning.gaussian import FitOptions
 
 
 def against_lda(data):
@@ -71,8 +48,8 @@ def against_lda(data):
 def against_logistic_regression(data):
     """`solver="logistic"` against LogisticRegressionCV on its defaults, on the features of resnet18."""
     for name, size in (("flowers102", 128), ("grocery81", 128), ("rsscn7", 128), ("cifar100", 64)):
-        images = ImageDataModule(data / name, size, augment=False)
-        (rows, labels), (unseen, truth) = (features_of("resnet18", images.dataset(s)) for s in ("train", "val"))
+        images = images_of(data, name, size, augment=False)
+        (rows, labels), (unseen, truth) = (features_of("resnet18", images.dataset(s)) for s in ("train", "test"))
         peer, options = LogisticRegressionCV(), FitOptions(solver="logistic")
         seconds, heads = race(
             repeats=1,

@@ -40,7 +40,7 @@ def stock_loader(folder, model, size, batch_size, train, persistent=True, **augm
     config = timm.data.resolve_data_config({"input_size": (3, size, size)}, model=model)
     transform = timm.data.create_transform(**config, is_training=train, color_jitter=None, **augmentation)
     return DataLoader(
-        ImageFolder(folder, transform),
+        ImageFolder(folder, transform, allow_empty=True),
         batch_size,
         shuffle=train,
         num_workers=len(os.sched_getaffinity(0)),
