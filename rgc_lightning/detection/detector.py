@@ -13,13 +13,12 @@ from rgc_lightning.callback.solving import ranks_of
 from rgc_lightning.detection.data.dataset import Batch, Boxes
 from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDataModule
 from rgc_lightning.detection.evaluation import DetectorEvaluation
-from rgc_lightning.detection.metrics import Result, mean_average_precision, on_cpu
+from rgc_lightning.detection.metrics import Result, mean_average_precision
 from rgc_lightning.detection.networks.detr import Detr
 from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
 from rgc_lightning.detection.networks.torchvision import Torchvision
 from rgc_lightning.finetune.base import FineTuneModule
 from rgc_lightning.finetune.network import batch_norms, best_precision, outline
-from rgc_lightning.finetune.optimization import create_optimizer
 from rgc_lightning.finetune.ranges import expect
 
 _WIDTH_STEP = 64  # FCOS normalises its channels in 32 groups, each of which needs two values at the coarsest level
@@ -100,7 +99,7 @@ class ObjectDetector(FineTuneModule):
 
     @override
     def configure_model(self) -> None:
-        if self._trainer and self.trainer.precision in ("16-true", "bf16-true"):
+        if self._attached_trainer() and self.trainer.precision in ("16-true", "bf16-true"):
             raise ValueError(f"{self.trainer.precision} would round the boxes' coordinates. Use mixed precision.")
         if (data := self._attached_data()) is None:
             return
@@ -116,36 +115,19 @@ class ObjectDetector(FineTuneModule):
         settings, trainer = self.hparams, self.trainer
         if settings["head_lr_multiplier"] is None:
             settings["head_lr_multiplier"] = 1.0
-        multipliers = {
-            parameter: multiplier
-            for part, multiplier in (
-                (self._family.backbone, self._backbone_lr_multiplier),
-                (self._family.class_layer, settings["head_lr_multiplier"]),
-            )
-            for parameter in self.network.get_submodule(part).parameters()
-        }
-        head = set(self.network.get_submodule(self._family.class_layer).parameters())
-        members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
-        for parameter in filter(lambda each: each.requires_grad, self.network.parameters()):
-            decay = settings["weight_decay"] if parameter.ndim > 1 else 0.0
-            key = settings["lr"] * multipliers.get(parameter, 1.0), decay, parameter in head
-            members.setdefault(key, []).append(parameter)
-        groups = [{"params": each, "lr": rate, "weight_decay": decay} for (rate, decay, _), each in members.items()]
         on_backbone = f" on {settings['backbone']}" if settings["backbone"] else ""
         say(
             f"{settings['architecture']}{on_backbone} at {self.image_size} px, {trainer.precision}: "
             f"{self._planned_steps()} steps of AdamW, learning rate {settings['lr']:g} (head "
             f"x{settings['head_lr_multiplier']:g}, backbone x{self._backbone_lr_multiplier:g})."
         )
-        # A fused optimiser unscales fp16 gradients itself, so Lightning would refuse to clip them beforehand.
-        return self._with_schedule(create_optimizer("adamw", groups, fused=trainer.precision != "16-mixed"))
+        return self._scheduled("adamw", self._parameter_groups(), self._gradient_clip)
 
     @override
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        bound = self._family.gradient_clip if gradient_clip_val is None else gradient_clip_val
-        self.clip_gradients(optimizer, bound, gradient_clip_algorithm)
+        self.clip_gradients(optimizer, self._gradient_clip, gradient_clip_algorithm)
 
     @override
     def train(self, mode: bool = True) -> Self:
@@ -170,7 +152,7 @@ class ObjectDetector(FineTuneModule):
 
     @override
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, list[Result]]:
-        results = [Result(on_cpu(found), on_cpu(truth)) for found, truth in zip(self(batch[0]), batch[1], strict=True)]
+        results = list(map(Result.of, self(batch[0]), batch[1]))
         self._results += results
         return {"results": results}
 
@@ -199,9 +181,14 @@ class ObjectDetector(FineTuneModule):
         asked = self.hparams["backbone_lr_multiplier"]
         return self._family.backbone_lr_multiplier if asked is None else asked
 
+    @property
+    def _gradient_clip(self) -> float | None:
+        asked = self.trainer.gradient_clip_val
+        return self._family.gradient_clip if asked is None else asked
+
     def _family_at(self, image_size: int) -> Family:
-        shape = [self.hparams[name] for name in ("architecture", "backbone", "fpn_channels")]
-        blueprint = Blueprint(shape[0], shape[1], shape[2], self.hparams["network_args"] or {}, image_size)
+        shape = {name: self.hparams[name] for name in ("architecture", "backbone", "fpn_channels")}
+        blueprint = Blueprint(**shape, network_args=self.hparams["network_args"] or {}, image_size=image_size)
         return (Detr if blueprint.architecture == "detr" else Torchvision)(blueprint)
 
     def _build(self, num_classes: int) -> None:
@@ -211,6 +198,17 @@ class ObjectDetector(FineTuneModule):
         if not self._backbone_lr_multiplier:
             self.network.get_submodule(self._family.backbone).requires_grad_(False)
         self.train(self.training)
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        settings, part = self.hparams, self.network.get_submodule
+        head = dict.fromkeys(part(self._family.class_layer).parameters(), settings["head_lr_multiplier"])
+        multipliers = dict.fromkeys(part(self._family.backbone).parameters(), self._backbone_lr_multiplier) | head
+        members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
+        for each in self.network.parameters():
+            if each.requires_grad:
+                decay = settings["weight_decay"] if each.ndim > 1 else 0.0
+                members.setdefault((settings["lr"] * multipliers.get(each, 1.0), decay, each in head), []).append(each)
+        return [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay, _), group in members.items()]
 
     def _log_map(self, split: str) -> None:
         shares, self._results = ranks_of(self.trainer).gather(self._results), []

@@ -1,11 +1,13 @@
 """COCO's mean average precision."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torchmetrics.detection import MeanAveragePrecision
 
 from rgc_lightning.detection.data.dataset import Boxes
+
+_MOST_DETECTIONS = 100  # in an image, as COCO counts them
 
 
 class Result(NamedTuple):
@@ -14,9 +16,11 @@ class Result(NamedTuple):
     found: Boxes
     truth: Boxes
 
-
-def on_cpu(boxes: Boxes) -> Boxes:
-    return {name: value.cpu() for name, value in boxes.items()}
+    @classmethod
+    def of(cls, found: Boxes, truth: Boxes) -> Self:
+        """Keep on the CPU what the score needs of them. `found` has the most confident first."""
+        counted = {name: value[:_MOST_DETECTIONS].cpu() for name, value in found.items()}
+        return cls(counted, {name: value.cpu() for name, value in truth.items()})
 
 
 def mean_average_precision(results: Sequence[Result]) -> dict[str, float]:

@@ -102,3 +102,16 @@ def test_a_moved_box_changes_the_fingerprint_and_no_box_at_all_is_refused():
     save("data/boxes.json", text.replace("30, 30]", "30, 0]"))
     with pytest.raises(ValueError, match="no usable box"):
         DetectionDataModule("data", image_size=32).prepare_data()
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 4])
+def test_an_image_whose_shape_cannot_tell_follows_one_that_can(orientation, capsys):
+    scene("stored.png", BOX)
+    for name, tag in (("a", orientation), ("b", 6)):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = tag
+        save(f"data/{name}.xml", voc(f"{name}.png", BOX))
+        Image.open("stored.png").save(f"data/{name}.png", exif=exif)
+    image, target = training_set(flip=False)[0]
+    assert target["boxes"][0].tolist() == pytest.approx(red_extent(image), abs=1)
+    assert "taken to be on the stored pixels, like others here: 'a.png'" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from rgc_lightning.compare.dashboard import build_workspace
 from rgc_lightning.compare.measures import MAP
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
 from tests.photos import error_of, metrics, rows, run
-from tests.scenes import TINY, coco_folder, scene, tiny_flags
+from tests.scenes import TINY, coco, coco_folder, save, scene, scenes, tiny_flags
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FCOS = ["--model", "ObjectDetector", "--model.architecture", "fcos", *tiny_flags("fcos")]
@@ -73,6 +73,12 @@ def test_a_cut_run_resumes_to_the_same_weights_and_refuses_changes(monkeypatch, 
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def test_help_shows_the_flags_of_the_classes_that_are_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--config", str(CONFIGS / "detr.yaml"), "--help"])
+    assert {"--model.architecture", "--data.format"} < set(capsys.readouterr().out.split())
+
+
 def test_a_plain_trainers_checkpoint_names_its_own_classes():
     trainer = Trainer(max_epochs=0, logger=False, enable_checkpointing=False, accelerator="cpu")
     trainer.fit(
@@ -112,9 +118,26 @@ def test_two_processes_with_unequal_shares_score_each_image_once():
         ("--data.root data --model.backbone resnet8", "resnet18"),
         ("--data.root data --model.fpn_channels 50", "multiple of 64"),
         ("--data.root data --model.architecture detr", "Leave out `backbone`"),
+        ('--data.root data --model.network_args {"nms_tresh":0.5}', "takes no 'nms_tresh'"),
         ("--data.root data --trainer.precision bf16-true", "round the boxes"),
     ],
 )
 def test_a_mistake_gives_one_line(args, cause, capsys):
     coco_folder(count=3)
     assert cause in error_of(capsys, "fit", *FCOS, *args.split())
+
+
+def test_detr_clips_its_gradients_under_mixed_precision():
+    flags = [*tiny_flags("detr"), "--trainer.precision=bf16-mixed", "--data.root", coco_folder(count=5)]
+    assert metrics(run("fit", "--config", CONFIGS / "detr.yaml", *flags))["curve"][-1]["step"] == 1
+
+
+def test_a_second_file_over_the_same_folder_is_scored_whole_unless_it_has_no_box(capsys):
+    drawn = list(scenes("data", 16).items())
+    save("data/train.json", coco(dict(drawn[:10])))
+    save("data/test.json", coco(dict(drawn[10:])))
+    run("fit", *FCOS, "--data.root", "data/train.json", "--trainer.max_epochs", 0)
+    run("test", "--ckpt_path", "best", "--data.root", "data/test.json")
+    assert "test: 6 images" in capsys.readouterr().out
+    save("data/test.json", coco(dict(drawn[10:])) | {"annotations": []})
+    assert "no usable box" in error_of(capsys, "test", "--ckpt_path", "best", "--data.root", "data/test.json")

@@ -122,3 +122,9 @@ def test_map_counts_hits_misses_and_crowds_as_coco_does():
     assert mean_average_precision([Result(nothing, truth)]) == {"map_50": 0, "map": 0}
     assert average_precisions([Result(nothing, truth)]) == {0: (0, 0), 2: (0, 0)}
     assert average_precisions([Result(nothing, {name: value[:0] for name, value in truth.items()})]) == {}
+
+
+def test_a_crowded_image_gets_every_box_that_the_network_gives():
+    arguments = {"score_thresh": 0.0, "nms_thresh": 1.0, "detections_per_img": 150}
+    model = tiny("fcos", num_classes=3, network_args=arguments).eval()
+    assert len(model([torch.rand(3, 64, 64)])[0]["boxes"]) == 150

@@ -127,6 +127,7 @@ def broken(section, **changes):
         ("x.json", broken("annotations", bbox=[1, 2]), "expected a bbox of"),
         ("x.json", broken("images", id=0), "image number 2: the id 0 is taken"),
         ("x.json", broken("images", file_name="a.jpg"), "annotated twice"),
+        ("x.json", broken("images", file_name=""), "image number 2: '' is no file name"),
         ("x.json", broken("categories", name=" "), "category number 2: the class has no name"),
         ("x.json", coco({"z.jpg": CAT}), "--data.images"),
         ("x.json", coco({"c.jpg": CAT}), "could be any of 'one/c.jpg', 'two/c.jpg'"),
@@ -139,3 +140,38 @@ def test_unclear_annotations_are_refused_with_their_place(name, content, cause):
     save(f"data/{name}", content)
     with pytest.raises(ValueError, match=cause):
         listed()
+
+
+def test_one_file_over_the_folders_of_several_splits_keeps_them_apart():
+    paths = ["train/a.jpg", "valid/b.jpg", "test/c.jpg"]
+    touch(*paths)
+    save("data/annotations.json", coco(dict.fromkeys(paths, CAT)))
+    assert {path: split for path, (split, _) in listed().items()} == dict(
+        zip(paths, ["train", "val", "test"], strict=True)
+    )
+
+
+def test_a_class_folder_that_mentions_a_split_is_not_taken_for_one():
+    for folder in ("beaker", "test_tube"):
+        touch(f"{folder}/1.jpg")
+        save(f"data/{folder}/1.xml", voc("1.jpg", CAT))
+    with pytest.raises(ValueError, match="whether the folder 'test_tube' is a split"):
+        listed()
+
+
+def test_masks_and_other_cameras_never_stand_in_for_an_image():
+    touch("train_images/0.png", "masks/0.png")
+    save("data/annotations.json", coco({"0.png": CAT}))
+    with pytest.raises(ValueError, match="could be any of"):
+        listed()
+    touch("cam1/2.png", "cam2/1.png")
+    save("data/annotations.json", coco({"cam1/1.png": CAT, "cam1/2.png": DOG}))
+    assert listed().keys() == {"cam1/1.png", "cam1/2.png"}
+
+
+def test_voc_names_that_repeat_between_subfolders():
+    for folder, split, boxes in (("a", "train", CAT), ("b", "val", DOG)):
+        touch(f"JPEGImages/{folder}/1.png")
+        save(f"data/Annotations/{folder}/1.xml", voc("1.png", boxes))
+        save(f"data/ImageSets/Main/{split}.txt", f"{folder}/1\n")
+    assert listed() == {"JPEGImages/a/1.png": ("train", CAT), "JPEGImages/b/1.png": ("val", DOG)}

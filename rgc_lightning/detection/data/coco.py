@@ -57,7 +57,7 @@ def read_coco_file(root: Path, source: str, split: str | None) -> Annotations | 
     for number, image in enumerate(content["images"], start=1):
         with _naming(path, "image", number):
             size = declared_size(image.get("width"), image.get("height"))
-            images[_new_id(image, images)] = Annotation(source, (str(image["file_name"]),), split, size, [])
+            images[_new_id(image, images)] = Annotation(source, (_file_name(image),), split, size, [])
     for number, entry in enumerate(content["annotations"], start=1):
         with _naming(path, "annotation", number):
             if (image_id := str(entry["image_id"])) in images:
@@ -79,6 +79,12 @@ def _new_id(entry: dict[str, Any], taken: dict[str, Any]) -> str:
     if (key := str(entry["id"])) in taken:
         raise ValueError(f"the id {key} is taken by an earlier one")
     return key
+
+
+def _file_name(image: dict[str, Any]) -> str:
+    if not isinstance(name := image["file_name"], str) or not name.strip() or "\0" in name:
+        raise ValueError(f"{name!r} is no file name")
+    return name
 
 
 def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:

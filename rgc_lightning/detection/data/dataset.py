@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rgc_lightning.detection.data.annotations import Box, BoxListing
-from rgc_lightning.detection.data.geometry import Fault, place_boxes
+from rgc_lightning.detection.data.geometry import Fault, is_on_stored_pixels, place_boxes
 from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.finetune.data.cache import Scan
 from rgc_lightning.finetune.data.dataset import DecodedSet
@@ -23,6 +23,8 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
     Attributes:
         boxes: The usable boxes of each path, in the pixels of the upright file.
         faults: The boxes that were clipped or left out.
+        ignores_exif: Whether some image's shape shows that its boxes were drawn on the stored, unturned pixels.
+        undecided: The turned images whose shape cannot show that. They follow `ignores_exif`.
     """
 
     def __init__(
@@ -42,10 +44,18 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
         self._geometries = {sample.path: each for sample, each in zip(self.samples, scan.geometries, strict=True)}
         self.boxes: dict[str, list[Box]] = {}
         self.faults: list[Fault] = []
+        placings = {
+            path: (listing.annotations[path], (width, height), orientation)
+            for path, (width, height, orientation) in self._geometries.items()
+        }
+        on_stored = {path: is_on_stored_pixels(*placing) for path, placing in placings.items()}
+        self.ignores_exif = any(on_stored.values())
+        self.undecided = [path for path, is_stored in on_stored.items() if is_stored is None]
+        on_stored |= dict.fromkeys(self.undecided, self.ignores_exif)
         misfits = {}
-        for path, (width, height, orientation) in self._geometries.items():
+        for path, placing in placings.items():
             try:
-                boxes, faults = place_boxes(path, listing.annotations[path], (width, height), orientation)
+                boxes, faults = place_boxes(path, *placing, bool(on_stored[path]))
             except ValueError as error:
                 misfits[path] = str(error)
             else:

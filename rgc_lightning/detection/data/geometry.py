@@ -8,8 +8,10 @@ from rgc_lightning.detection.data.annotations import Annotation, Box, Corners, S
 
 _SLACK = 1.0  # pixels by which a box may overhang unremarked, since VOC counts them from 1
 _ASPECT_TOLERANCE = 0.02
-# What undoes each EXIF orientation that swaps the sides: after a transposition, whether x and y are mirrored.
-_MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+# What undoes each EXIF orientation: whether x and y are mirrored, which from 5 on follows a transposition.
+_MIRRORED = {2: (True, False), 3: (True, True), 4: (False, True)}
+_MIRRORED |= {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+_TRANSPOSING = (5, 6, 7, 8)
 
 
 class Fault(NamedTuple):
@@ -19,15 +21,26 @@ class Fault(NamedTuple):
     problem: str
 
 
-def place_boxes(path: str, annotation: Annotation, size: Size, orientation: int) -> tuple[list[Box], list[Fault]]:
+def is_on_stored_pixels(annotation: Annotation, size: Size, orientation: int) -> bool | None:
+    """Return whether the boxes were drawn with EXIF's `orientation` ignored, or None if the shapes cannot tell."""
+    if orientation not in _MIRRORED:
+        return False
+    if orientation not in _TRANSPOSING or not annotation.size or _same_shape(size, size[::-1]):
+        return None
+    return not _same_shape(annotation.size, size)
+
+
+def place_boxes(
+    path: str, annotation: Annotation, size: Size, orientation: int, is_stored: bool
+) -> tuple[list[Box], list[Fault]]:
     """Return the usable boxes in the pixels of the upright image, whose size is `size`, and what is wrong with any.
 
     Raises:
         ValueError: If the annotation is of an image with another shape.
     """
-    frame = annotation.size or size
-    is_sideways = not _same_shape(frame, size)
-    if is_sideways and not (orientation in _MIRRORED and _same_shape(frame[::-1], size)):
+    expected = (size[1], size[0]) if is_stored and orientation in _TRANSPOSING else size
+    frame = annotation.size or expected
+    if not _same_shape(frame, expected):
         raise ValueError(f"it is {size[0]} x {size[1]}, but was annotated as {frame[0]} x {frame[1]}")
 
     boxes, faults = [], []
@@ -38,7 +51,7 @@ def place_boxes(path: str, annotation: Annotation, size: Size, orientation: int)
             faults.append(Fault(path, box.label, written, problem))
         if corners:
             shares = [value / frame[axis % 2] for axis, value in enumerate(corners)]
-            left, top, right, bottom = _turned_upright(shares, orientation) if is_sideways else shares
+            left, top, right, bottom = _turned_upright(shares, orientation) if is_stored else shares
             boxes.append(box._replace(corners=(left * size[0], top * size[1], right * size[0], bottom * size[1])))
     return boxes, faults
 
@@ -62,7 +75,9 @@ def _clipped(corners: Corners, frame: Size) -> tuple[Corners | None, str | None]
 
 
 def _turned_upright(shares: Sequence[float], orientation: int) -> Corners:
-    top, left, bottom, right = shares
+    left, top, right, bottom = shares
+    if orientation in _TRANSPOSING:
+        left, top, right, bottom = top, left, bottom, right
     across, down = _MIRRORED[orientation]
     left, right = (1 - right, 1 - left) if across else (left, right)
     top, bottom = (1 - bottom, 1 - top) if down else (top, bottom)

@@ -5,11 +5,20 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from rgc_lightning.detection.data.annotations import Annotation, Annotations, BoxListing
+from rgc_lightning.detection.data.annotations import Annotation, Annotations, BoxListing, split_of_folder
 from rgc_lightning.detection.data.coco import read_coco, read_coco_file
 from rgc_lightning.detection.data.matching import match_images
 from rgc_lightning.detection.data.voc import read_voc
-from rgc_lightning.finetune.data.listing import Sample, examples, in_natural_order, is_image, tidy, visible_files
+from rgc_lightning.finetune.data.listing import (
+    SPLIT_NAMES,
+    Sample,
+    examples,
+    in_natural_order,
+    is_image,
+    split_named_in,
+    tidy,
+    visible_files,
+)
 
 Format = Literal["auto", "coco", "voc"]
 _PRECEDENCE = (None, "train", "val", "test")  # an image that is in several splits stays in the last
@@ -33,7 +42,7 @@ def list_boxes(root: Path, images: Path | None, format: Format) -> BoxListing:
             f"None of the images that {root} names, such as {found.images[0].names[0]!r}, is under {folder}. Name "
             "their folder with --data.images."
         )
-    annotations = _each_image_once(paths, found)
+    annotations = _with_folders_splits(_each_image_once(paths, found))
     if root.is_dir() and (bare := [path for path in files if is_image(path) and path not in annotations]):
         found.notes.append(f"Ignored, as images with no annotation: {examples(bare)}.")
 
@@ -72,6 +81,22 @@ def _read_folder(root: Path, files: list[str], format: Format) -> Annotations:
         return found
     wanted = {"auto": "COCO JSON or VOC XML", "coco": "COCO JSON", "voc": "VOC XML"}[format]
     raise ValueError(f"Found no {wanted} annotations under {root}.")
+
+
+def _with_folders_splits(annotations: dict[str, Annotation]) -> dict[str, Annotation]:
+    """Give annotations of no split that of their image's folder, if the images lie in several splits' folders."""
+    of_folders = {path: split_of_folder(path) for path in annotations}
+    if len(set(of_folders.values()) - {None}) > 1:
+        return {path: each._replace(split=each.split or of_folders[path]) for path, each in annotations.items()}
+    splits = {each.split for each in annotations.values()}
+    folders = {name for each in annotations.values() for name in each.source.split("/")[:-1]}
+    doubtful = sorted(name for name in folders if split_named_in(name) and name.lower() not in SPLIT_NAMES)
+    if doubtful and None in splits and len(splits) == 2:
+        raise ValueError(
+            f"Cannot tell whether the folder {examples(doubtful)} is a split, since the folders beside it name none. "
+            "Rename it: to train, val or test if it is one, and else to a name without such a word."
+        )
+    return annotations
 
 
 def _each_image_once(paths: list[str], found: Annotations) -> dict[str, Annotation]:

@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Iterator
 
 from rgc_lightning.detection.data.annotations import Annotation, split_of_folder
-from rgc_lightning.finetune.data.listing import examples, tidy
+from rgc_lightning.finetune.data.listing import examples, is_image, tidy
 from rgc_lightning.finetune.data.lookup import images_by_ending, with_forward_slashes
 
-_Fit = tuple[int, int, int, int]
+_Fit = tuple[int, ...]
 
 
 def match_images(annotations: list[Annotation], files: list[str]) -> list[str]:
@@ -17,7 +17,8 @@ def match_images(annotations: list[Annotation], files: list[str]) -> list[str]:
     a missing image is never replaced by its namesake.
     """
     index = images_by_ending(files)
-    candidates = [dict(_candidates(annotation, index)) for annotation in annotations]
+    image_folders = {name for path in files if is_image(path) for name in tidy(path).split("/")[-2:-1]}
+    candidates = [dict(_candidates(annotation, index, image_folders)) for annotation in annotations]
     best: dict[str, _Fit] = {}
     for fits in candidates:
         for path in _closest(fits):
@@ -36,18 +37,22 @@ def match_images(annotations: list[Annotation], files: list[str]) -> list[str]:
     return paths
 
 
-def _candidates(annotation: Annotation, index: dict[str, list[str]]) -> Iterator[tuple[str, _Fit]]:
+def _candidates(
+    annotation: Annotation, index: dict[str, list[str]], image_folders: set[str]
+) -> Iterator[tuple[str, _Fit]]:
     """Yield the files that share the longest ending with the likeliest name. Its start may be another computer's."""
     folders = annotation.source.split("/")[:-1]
     for rank, name in enumerate(annotation.names):
         parts = tidy(with_forward_slashes(name)).split("/")
-        for length in range(len(parts), 0, -1):
+        # If the folder that the name gives is here, a file that it lacks is missing, not elsewhere.
+        shortest = 2 if image_folders.intersection(parts[-2:-1]) else 1
+        for length in range(len(parts), shortest - 1, -1):
             if paths := index.get("/".join(parts[-length:])):
                 for path in paths:
-                    shared = len(posixpath.commonprefix([folders, path.split("/")[:-1]]))
-                    split = split_of_folder(path)
-                    agreement = 0 if split is None else 1 if split == annotation.split else -1
-                    yield path, (-rank, length, agreement, shared)
+                    around, split = path.split("/")[:-1], split_of_folder(path)
+                    agreement = 0 if None in (split, annotation.split) else 1 if split == annotation.split else -1
+                    shared = (len(posixpath.commonprefix([folders[::step], around[::step]])) for step in (1, -1))
+                    yield path, (-rank, length, agreement, *shared)
                 return
 
 

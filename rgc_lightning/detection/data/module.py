@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import torch
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from rgc_lightning.detection.data.annotations import BoxListing
@@ -17,7 +18,7 @@ from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.finetune.data import summary
 from rgc_lightning.finetune.data.base import SplitDataModule
 from rgc_lightning.finetune.data.cache import Scan
-from rgc_lightning.finetune.data.listing import Sample
+from rgc_lightning.finetune.data.listing import Sample, examples
 from rgc_lightning.finetune.spreadsheet import write_csv
 
 DEFAULT_IMAGE_SIZE = 800
@@ -103,9 +104,18 @@ class DetectionDataModule(SplitDataModule[BoxSet]):
             raise ValueError(f"The training split of {self.root} has no usable box.")
 
     @override
+    def _evaluation_loader(self, split: str) -> DataLoader:
+        if not self._count_usable(self.dataset(split)):
+            raise ValueError(f"The {split} split of {self.root} has no usable box, so it has no mAP.")
+        return super()._evaluation_loader(split)
+
+    @override
     def _describe(self, split: str, dataset: BoxSet) -> Iterator[str]:
         yield from super()._describe(split, dataset)
         if bare := sum(not boxes for boxes in dataset.boxes.values()):
             yield f"  Images with no box, which count as background: {bare:,}."
+        if dataset.undecided:
+            frame = "stored pixels, like others here" if dataset.ignores_exif else "upright image"
+            yield f"  Turned by EXIF, with boxes taken to be on the {frame}: {examples(dataset.undecided)}."
         faults = (f"In {each.path}, the {each.label!r} from {each.box} {each.problem}" for each in dataset.faults)
         yield from summary.listed(faults, "faulty boxes")

@@ -1,6 +1,7 @@
 """Read Pascal VOC XML."""
 
 import re
+from collections import Counter
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
@@ -78,11 +79,19 @@ def _read_lists(root: Path, files: list[str]) -> dict[str, _Lists]:
 
 def _id_in(line: str) -> str:
     path = PurePosixPath(with_forward_slashes(tidy(line)))
-    return path.stem if is_image(path.name) or path.suffix == ".xml" else path.name
+    return str(path.with_suffix("") if is_image(path.name) or path.suffix.lower() == ".xml" else path)
 
 
 def _split_by_lists(annotations: list[Annotation], lists: _Lists, result: Annotations) -> None:
-    ids, unlisted = [tidy(PurePosixPath(each.source).stem) for each in annotations], []
+    # An id is a file's name. Where names repeat between folders, as CVAT exports them, its folder counts too.
+    stems = Counter(tidy(PurePosixPath(each.source).stem) for each in annotations)
+
+    def shortened(path: str) -> str:
+        parts = path.split("/")
+        return "/".join(parts[-2 if stems[parts[-1]] > 1 else -1 :])
+
+    lists = {split: set(map(shortened, members)) for split, members in lists.items()}
+    ids, unlisted = [shortened(_id_in(each.source)) for each in annotations], []
     for annotation, name in zip(annotations, ids, strict=True):
         splits: list[str | None] = [split for split, members in lists.items() if name in members]
         if not splits and "train" in lists:

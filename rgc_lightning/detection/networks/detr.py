@@ -1,6 +1,8 @@
 """DETR, through transformers."""
 
+import copy
 import json
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torchvision.transforms.functional import normalize
 from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.detection.networks.family import MOST_DETECTIONS, Blueprint, Family, State, keep_float32
+from rgc_lightning.detection.networks.family import Blueprint, Family, State, keep_float32
 from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run
 
 DEFAULT_WEIGHTS = "facebook/detr-resnet-50"
@@ -32,6 +34,7 @@ class Detr(Family):
             raise ModuleNotFoundError("DETR needs an extra: pip install transformers scipy")
         if blueprint.backbone:
             raise ValueError("DETR's backbone comes with its weights. Leave out `backbone`, and choose `weights`.")
+        self.check_arguments(_settings())
 
     @override
     def create(self, num_classes: int, pretrained: bool, weights: str | None) -> nn.Module:
@@ -44,8 +47,10 @@ class Detr(Family):
             state, saved = read_earlier_run(source, self.blueprint)
         elif weights or pretrained:
             state, saved = self._read_pretrained(source)
-        arguments: dict[str, Any] = {**saved, **self.blueprint.network_args, "num_labels": num_classes}
-        network = DetrForObjectDetection(DetrConfig(**arguments))
+        # A configuration may name an attention kernel on the hub, which is code that would be downloaded and run.
+        fixed = {"num_labels": num_classes, "attn_implementation": "eager"}
+        config = DetrConfig(**copy.deepcopy({**saved, **self.blueprint.network_args, **fixed}))
+        network = DetrForObjectDetection(config)
         if state is not None:
             self.transfer(network, state, source)
         keep_float32(network.bbox_predictor)
@@ -54,7 +59,7 @@ class Detr(Family):
     @override
     def arguments_of(self, network: Any) -> dict[str, Any]:
         config = json.loads(network.config.to_json_string(use_diff=False))
-        return {name: value for name, value in config.items() if name not in ("id2label", "label2id")}
+        return {name: value for name, value in config.items() if name in _settings()}
 
     @override
     def loss(self, network: Any, images: list[Tensor], targets: list[Boxes]) -> Tensor:
@@ -68,7 +73,7 @@ class Detr(Family):
     def detect(self, network: Any, images: list[Tensor]) -> list[Boxes]:
         output = network(**_padded(images))
         scores, labels = output.logits.float().softmax(2)[:, :, :-1].max(2)  # the last class is "no object"
-        scores, queries = scores.topk(min(MOST_DETECTIONS, scores.shape[1]))
+        scores, queries = scores.sort(descending=True)
         corners = box_convert(output.pred_boxes, "cxcywh", "xyxy").clamp(0, 1)
         return [
             {"boxes": corners[row, best] * _extent(image), "scores": scores[row], "labels": labels[row, best]}
@@ -78,7 +83,6 @@ class Detr(Family):
     def _read_pretrained(self, source: str) -> tuple[State, dict[str, Any]]:
         from transformers import DetrForObjectDetection
 
-        # Kernels from the hub would be code that is downloaded and run.
         loaded: Any = DetrForObjectDetection.from_pretrained(
             str(Path(source).expanduser()), use_kernels=False, output_loading_info=True
         )
@@ -88,6 +92,13 @@ class Detr(Family):
                 f"{source} does not hold DETR's weights: {len(missing)} are missing, such as {missing[0]}."
             )
         return network.state_dict(), self.arguments_of(network)
+
+
+def _settings() -> set[str]:
+    """Return the names in a `DetrConfig` that describe the network, without its classes."""
+    from transformers import DetrConfig, PreTrainedConfig
+
+    return {field.name for field in fields(DetrConfig)} - {field.name for field in fields(PreTrainedConfig)}
 
 
 def _extent(image: Tensor) -> Tensor:

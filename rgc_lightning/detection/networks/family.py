@@ -1,6 +1,7 @@
 """What `ObjectDetector` needs of a library of detectors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +13,6 @@ from rgc_lightning.detection.data.dataset import Boxes
 
 Architecture = Literal["faster_rcnn", "fcos", "retinanet", "detr"]
 State = dict[str, Tensor]
-MOST_DETECTIONS = 100  # in an image, as COCO's mAP counts them
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Family(ABC):
     @abstractmethod
     def detect(self, network: Any, images: list[Tensor]) -> list[Boxes]:
         """Return each image's "boxes" [N, 4], "scores" [N] and "labels" [N], the most confident first."""
+
+    def check_arguments(self, known: Iterable[str]) -> None:
+        """Raise on `network_args` beyond `known`. Both libraries would take a misspelt one in silence."""
+        if unknown := sorted(self.blueprint.network_args.keys() - set(known)):
+            raise ValueError(f"{self.blueprint.architecture} takes no {unknown[0]!r} among its `network_args`.")
 
     def transfer(self, network: nn.Module, state: State, source: str) -> None:
         """Load all of `state`, which may be for other classes, except for the class layer."""

@@ -1,5 +1,6 @@
 """torchvision's Faster R-CNN, FCOS and RetinaNet, with its COCO weights or on a timm backbone."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torchvision.ops.poolers import LevelMapper
 from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.detection.networks.family import MOST_DETECTIONS, Blueprint, Family, State, keep_float32
+from rgc_lightning.detection.networks.family import Blueprint, Family, State, keep_float32
 from rgc_lightning.detection.networks.pyramid import TimmPyramid
 from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run, read_state_dict
 
@@ -34,6 +35,7 @@ _DESIGNS = {
     "retinanet": _Design(RetinaNet, "retinanet_resnet50_fpn_v2", *_ONE_STAGE),
 }
 _BOX_LAYER = "roi_heads.box_predictor.bbox_pred"
+_DECIDED_HERE = {"backbone", "num_classes", "kwargs"}
 
 
 class Torchvision(Family):
@@ -46,6 +48,7 @@ class Torchvision(Family):
         self._is_two_stage = self._design.detector is FasterRCNN
         self._first_label = int(self._is_two_stage)  # its class 0 is the background
         self._arguments = blueprint.network_args
+        self.check_arguments(inspect.signature(self._design.detector).parameters.keys() - _DECIDED_HERE)
 
     @override
     def create(self, num_classes: int, pretrained: bool, weights: str | None) -> nn.Module:
@@ -76,11 +79,7 @@ class Torchvision(Family):
 
     @override
     def detect(self, network: Any, images: list[Tensor]) -> list[Boxes]:
-        return [
-            {name: value[:MOST_DETECTIONS] for name, value in found.items()}
-            | {"labels": found["labels"][:MOST_DETECTIONS] - self._first_label}
-            for found in network(images)
-        ]
+        return [found | {"labels": found["labels"] - self._first_label} for found in network(images)]
 
     def _download(self) -> State:
         try:

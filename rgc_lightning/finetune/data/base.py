@@ -146,9 +146,9 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
 
     @override
     def prepare_data(self) -> None:
+        for note in self.listing.notes:
+            say(note)
         if self.trainer is None or self.trainer.state.fn == "fit":
-            for note in self.listing.notes:
-                say(note)
             self._check_trainable(self.dataset("train"))
             self.dataset("val")
 

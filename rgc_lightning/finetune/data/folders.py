@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rgc_lightning.finetune.data.listing import (
+    DETECTION_HINT,
     SPLIT_NAMES,
     Listing,
     Sample,
@@ -30,7 +31,7 @@ def list_folders(root: Path) -> Listing:
     # Flat `train` and `test` folders, as on Kaggle, are no classes.
     if all(sample.label.lower() in SPLIT_NAMES for sample in samples):
         tables = [path for path in files if path.lower().endswith(".csv")]
-        hint = f" If {tables[0]} holds the labels, give that file as the root." if tables else ""
+        hint = f" If {tables[0]} holds the labels, give that file as the root." if tables else f" {DETECTION_HINT}"
         raise ValueError(f"Found no images in class folders under {root}. Expected {root}/<class>/<image>.{hint}")
 
     # An empty class keeps its place, so that no other class's index depends on it.

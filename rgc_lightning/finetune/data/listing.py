@@ -18,6 +18,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 STUDY_FILE = "study.json"
+DETECTION_HINT = "If the images have boxes, add --model ObjectDetector."
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 
 

@@ -12,7 +12,7 @@ from rgc_lightning.finetune.data.cache import Scan
 from rgc_lightning.finetune.data.dataset import ImageSet
 from rgc_lightning.finetune.data.decode import View
 from rgc_lightning.finetune.data.folders import list_folders
-from rgc_lightning.finetune.data.listing import Listing, Sample, examples, is_image
+from rgc_lightning.finetune.data.listing import DETECTION_HINT, Listing, Sample, examples, is_image
 from rgc_lightning.finetune.data.preprocessing import Preprocessing
 from rgc_lightning.finetune.data.table import list_table
 from rgc_lightning.finetune.ranges import expect
@@ -70,6 +70,8 @@ class ImageDataModule(SplitDataModule[ImageSet]):
     def _list(self) -> Listing:
         if is_image(self.root.name) and self.root.is_file():
             raise ValueError(f"The data root {self.root} is an image. Give a folder of class folders, or a CSV.")
+        if self.root.suffix == ".json" and self.root.is_file():
+            raise ValueError(f"The data root {self.root} is JSON, not a CSV. {DETECTION_HINT}")
         return list_folders(self.root) if self.root.is_dir() else list_table(self.root, self.images or self.root.parent)
 
     @override
@@ -90,5 +92,6 @@ class ImageDataModule(SplitDataModule[ImageSet]):
     def _check_trainable(self, dataset: ImageSet) -> None:
         if len(classes := self._count_usable(dataset)) < 2:
             raise ValueError(
-                f"Training needs images of two classes or more; {self.root} has {examples(classes) or 'none'}."
+                f"Training needs images of two classes or more; {self.root} has {examples(classes) or 'none'}. "
+                + DETECTION_HINT
             )

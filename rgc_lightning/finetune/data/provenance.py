@@ -34,8 +34,14 @@ class Provenance(NamedTuple):
         return cls(str(root), {path: digest(listing.folder / path) for path in made}, torch.tensor(trained))
 
     @classmethod
-    def read(cls, state: dict[str, Any] | None) -> Self | None:
-        return cls(**state) if state else None
+    def read(cls, state: dict[str, Any]) -> Self:
+        return cls(*(state[name] for name in cls._fields))
+
+    @classmethod
+    def find(cls, checkpoint: dict[str, Any]) -> Self | None:
+        """Lightning files a data module's state under its class's name, which may be a subclass's."""
+        states = (each for each in checkpoint.values() if isinstance(each, dict) and each.keys() >= set(cls._fields))
+        return next(map(cls.read, states), None)
 
     def is_recorded_in(self, state: dict[str, Any]) -> bool:
         is_same_split = (self.root, self.held_out) == (state["root"], state["held_out"])
@@ -45,9 +51,11 @@ class Provenance(NamedTuple):
         """Return whether `listing` is the recorded data, in its place or moved."""
         if str(root) == self.root:
             return True
-        if self.held_out:
-            found = sum(digest(listing.folder / path) == known for path, known in self.held_out.items())
-            return 2 * found > len(self.held_out)
+        # A test table beside the training table shares its folder, so it is the listing that has to hold the files.
+        listed = self.held_out.keys() & {sample.path for sample in listing.samples}
+        found = sum(digest(listing.folder / path) == self.held_out[path] for path in listed)
+        if self.held_out and 2 * found <= len(self.held_out):
+            return False
         return 2 * self.count_trained(listing.folder, listing.samples) > len(self.trained)
 
     def count_trained(self, folder: Path, samples: list[Sample]) -> int:

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import LightningDataModule
 
 from rgc_lightning.finetune.base import FineTuneModule
-from rgc_lightning.finetune.data.module import ImageDataModule
 
 SECTIONS = ("model", "data")
 
@@ -45,13 +43,10 @@ def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
     return section.get("init_args", section)
 
 
-def data_class_for(model: type | str) -> type[LightningDataModule]:
-    """Return the data module that goes with a model class, or with its name."""
-    found: Any = model
-    if isinstance(model, str):
-        found = next((cls for cls in FineTuneModule.__subclasses__() if cls.__name__ == model), None)
-        try:
-            found = found or pkgutil.resolve_name(model)
-        except (ImportError, AttributeError, ValueError):
-            return ImageDataModule  # the parser says what is wrong with the name
-    return getattr(found, "data_class", ImageDataModule)
+def resolve(name: str | None) -> Any:
+    """Return the class with this import path, or the built-in model of this name. The parser reports a wrong name."""
+    built_in = {cls.__name__: cls for cls in FineTuneModule.__subclasses__()}
+    try:
+        return name and (built_in.get(name) or pkgutil.resolve_name(name))
+    except (ImportError, AttributeError, ValueError):
+        return None

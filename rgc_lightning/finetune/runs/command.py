@@ -70,7 +70,12 @@ class FineTuneCLI(LightningCLI):
         self._stored = resume.stored_settings(self._checkpoint, command, model_class)
         # Classes are only open to choice where one is named, which keeps `--help` and config.yaml flat elsewhere.
         chosen = classes.named_in(self._stored) | {key: early[key] for key in classes.SECTIONS if key in early}
-        datamodule_class = datamodule_class or classes.data_class_for(chosen.get("model", model_class))
+        model_class = classes.resolve(chosen.get("model")) or model_class
+        partner = getattr(model_class, "data_class", ImageClassifier.data_class)
+        datamodule_class = classes.resolve(chosen.get("data")) or datamodule_class or partner
+        args = ["--config", json.dumps(self._stored, ensure_ascii=False), *args]
+        if not {"-h", "--help"}.isdisjoint(args):  # a class that is open to choice shows no flags
+            chosen, args = {}, ["--help"]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(
@@ -87,7 +92,7 @@ class FineTuneCLI(LightningCLI):
                 },
                 subclass_mode_model="model" in chosen,
                 subclass_mode_data="data" in chosen,
-                args=["--config", json.dumps(self._stored, ensure_ascii=False), *args],
+                args=args,
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,

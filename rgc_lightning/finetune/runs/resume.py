@@ -52,7 +52,7 @@ def drop_superseded(stored: dict[str, Any], config: Any) -> None:
 
 def refuse_changes(stored: dict[str, Any], asked: dict[str, Any], command: str) -> None:
     """Raise if `asked` differs from `stored` where the checkpoint's state would silently win, or lose its meaning."""
-    free = _FREE if command == "fit" else (*_FREE, "data.batch_size")
+    free = _FREE if command == "fit" else (*_FREE, "data.batch_size", "data.format")
     before, after = _flattened(stored), _flattened(asked)
     for key, value in before.items():
         if key.split(".")[0] in _FIXED and key not in free and after.get(key, value) != value:

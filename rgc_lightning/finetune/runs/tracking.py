@@ -20,7 +20,8 @@ def require(package: str) -> None:
 def is_logged_in() -> bool:
     import wandb
 
-    return wandb.login(prompt=False, verify=False)
+    # `login` says False while a run is active.
+    return wandb.run is not None or wandb.login(prompt=False, verify=False)
 
 
 def create_logger(project: str, folder: Path, run_id: str, **settings: Any) -> WandbLogger:
