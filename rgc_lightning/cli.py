@@ -1,6 +1,8 @@
 """The `rgc-lightning` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -35,10 +37,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _train(command: str, args: Sequence[str], classes: Classes) -> None:
+    _import_libraries()
     import rgc_lightning.detection  # noqa: F401  # so that `--model ObjectDetector` needs no module's name
     from rgc_lightning.finetune.runs import FineTuneCLI
 
-    _quieten()
     FineTuneCLI(command, args, **classes).run()
 
 
@@ -55,6 +57,7 @@ def _predict(command: str, args: Sequence[str], classes: Classes) -> None:
     parser.add_argument("--trainer.accelerator", dest="accelerator", choices=["auto", "cpu"], help="default: auto")
     parser.add_argument("--trainer.precision", dest="precision", help="such as 32-true; default: the fastest")
     options = vars(parser.parse_args(args))
+    _import_libraries()
     from rgc_lightning.detection import ObjectDetector
     from rgc_lightning.detection import predict as detecting
     from rgc_lightning.finetune import predict as classifying
@@ -77,6 +80,7 @@ def _export(command: str, args: Sequence[str], classes: Classes) -> None:
     parser.add_argument("--format", choices=["timm", "onnx", "both"], default="timm", help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     options = vars(parser.parse_args(args))
+    _import_libraries()
     from rgc_lightning.finetune import ImageClassifier
     from rgc_lightning.finetune.export import export
 
@@ -94,9 +98,9 @@ def _compare(command: str, args: Sequence[str], classes: Classes) -> None:
     # Lists may also be written as LightningCLI writes them, "[0,1,2]".
     words = [part for before, arg in zip(["", *args], args, strict=False) for part in _items(before, arg)]
     options, fit_args = parser.parse_known_args(words)
+    _import_libraries()
     from rgc_lightning.compare import compare, demo
 
-    _quieten()
     (demo if command == "demo" else compare)(fit_args, **vars(options), **classes)
 
 
@@ -112,6 +116,7 @@ def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
     parser.add_argument("--wandb", metavar="[ENTITY/]PROJECT", help="default: rgc-lightning, under your own entity")
     parser.add_argument("--detection", action="store_true", help="plot a detector's mAP in place of accuracy")
     options = parser.parse_args(args)
+    _import_libraries()
     from rgc_lightning.compare.dashboard import save_dashboard
     from rgc_lightning.compare.measures import ACCURACY, MAP
 
@@ -132,15 +137,21 @@ def _load(options: dict[str, Any], classes: Classes) -> Any:
     from rgc_lightning.finetune.checkpoints import kind_of, read_checkpoint
     from rgc_lightning.finetune.runs.folder import BEST, DEFAULT_ROOT, find_checkpoint
 
-    _quieten()
     path = find_checkpoint(options.pop("ckpt_path"), options.pop("root") or DEFAULT_ROOT, BEST)
     print(f"Checkpoint: {path}")
     built_in = ObjectDetector if kind_of(read_checkpoint(path)) == ObjectDetector.kind else ImageClassifier
     return classes.get("model_class", built_in).load(path)
 
 
-def _quieten() -> None:
-    """Call it after importing Lightning, which sets its own log levels."""
+def _import_libraries() -> None:
+    """Import Lightning and timm, and quieten them."""
+    if "lightning" not in sys.modules:
+        # The collector would spend a third of a short command on the libraries' objects, which are never garbage.
+        gc.disable()
+        importlib.import_module("lightning")
+        importlib.import_module("timm")
+        gc.freeze()
+        gc.enable()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
