@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,6 +12,7 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.callback.console import say
 from rgc_lightning.gated_softmax.layer import GatedSoftmax
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
 
@@ -149,8 +149,10 @@ class GatedSoftmaxClassifier(LightningModule):
             rows, labels = gather(rows).flatten(0, 1), gather(labels).flatten()
         if self.hparams["center"]:
             self.mean.copy_(rows.mean(dim=0))
+            # A solved linear head keeps its logits. A fresh layer's is zero.
+            self.layer.bias.data += self.layer.weight.data @ self.mean
         if (steps := self.hparams["pretrain_steps"]) > 0:
-            rank_zero_info(f"Pretraining {self.layer.num_classes} RBMs on {len(rows)} rows for {steps} steps.")
+            say(f"Pretraining {self.layer.num_classes} RBMs on {len(rows)} rows for {steps} steps.")
             options = {name: self.hparams[f"pretrain_{name}"] for name in ("lr", "weight_decay", "persistent")}
             pretrain_rbms(self.layer, rows, labels, steps, center=self.mean, **options)
             # Each rank drew its own samples, and DDP keeps weights equal only if they start equal.

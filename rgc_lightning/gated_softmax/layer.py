@@ -79,9 +79,11 @@ class GatedSoftmax(nn.Module):
                 f"but got {list(weight.shape)} and {list(bias.shape)}."
             )
         weight, bias = weight.clone(), bias.clone()  # they may be this layer's own, which the reset clears
+        hidden_bias = self.hidden_bias.mean(0)
         self.reset_parameters(torch.Generator().manual_seed(0))
         self.weight.copy_(weight)
         self.bias.copy_(bias)
+        self.hidden_bias.copy_(hidden_bias)
         if self.factors is None:
             self.filters[1:].copy_(self.filters[0])
             return

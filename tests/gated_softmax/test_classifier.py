@@ -5,9 +5,11 @@ import torch
 from lightning import Callback, Trainer
 from torch.testing import assert_close
 
+from rgc_lightning import RGCHeadInit
 from rgc_lightning.gated_softmax import classifier
 from rgc_lightning.gated_softmax.classifier import GatedSoftmaxClassifier
 from rgc_lightning.gated_softmax.data import PixelDataModule, row_loader
+from tests.toys import blobs
 
 
 def make_trainer(**options):
@@ -90,3 +92,12 @@ def test_ranks_share_the_mean_and_the_pretrained_weights(bars):
 def test_mistakes_are_named(bars, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer().fit(make_model(**options), row_loader((bars[0], 2 * bars[1]), 30))
+
+
+def test_centring_keeps_a_solved_head_and_the_hidden_bias():
+    inputs, labels = blobs(features=36, classes=2)
+    model = make_model(lr=0.0, hidden_bias=-3)
+    make_trainer(callbacks=[RGCHeadInit()]).fit(model, row_loader((inputs + 20, labels), 40))
+    assert model.mean.min() > 10
+    assert (model(inputs + 20).argmax(1) == labels).all()
+    assert (model.layer.hidden_bias == -3).all()
