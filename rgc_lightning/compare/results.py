@@ -59,6 +59,8 @@ def verdict(summaries: list[Summary], measure: Measure = ACCURACY) -> str:
         ending += " (one seed, so the noise is unknown)"
     elif abs(lead) <= 2 * ((rand.final_score_std**2 + rgc.final_score_std**2) / rgc.seeds) ** 0.5:
         ending += ", which is within the noise between seeds"
+    if rand.steps_to_target == 0:
+        return f"{ending}. RAND ends no better than it starts, so there is no time to compare."
     if rgc.seconds_to_target is None or rand.seconds_to_target is None:
         return f"{ending}. It never reaches RAND's final {measure.noun}, so it saves no time on this run."
     speed = rand.seconds_to_target / rgc.seconds_to_target

@@ -16,6 +16,7 @@ from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.measures import MEASURES
 from rgc_lightning.compare.report import terminal_table, write_report
 from rgc_lightning.compare.results import ArmRuns, Curve, summarise
+from rgc_lightning.finetune.data.base import SplitDataModule
 from rgc_lightning.finetune.data.listing import STUDY_FILE
 from rgc_lightning.finetune.runs import FineTuneCLI
 from rgc_lightning.finetune.runs.classes import arguments_of
@@ -79,6 +80,8 @@ class _Study:
     def __init__(self, fit_args: list[str], folder: Path | None, arms: Sequence[str], classes: dict[str, Any]) -> None:
         self._fit_args, self._classes = fit_args, classes
         common = self._fit(fit_args, folder=folder or Path())
+        if not isinstance(common.datamodule, SplitDataModule):
+            raise ValueError(f"A study needs image files, which {type(common.datamodule).__name__} does not list.")
         self.settings, self.project = common.settings, common.wandb_project
         self.measure = MEASURES[score_of(common.model)]
         if unsuited := [arm for arm in arms if arm not in self.measure.arms]:

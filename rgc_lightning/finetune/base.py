@@ -2,13 +2,13 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from rgc_lightning.finetune.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, kind_of, read_checkpoint
@@ -16,7 +16,7 @@ from rgc_lightning.finetune.curve import ValidationCurve
 from rgc_lightning.finetune.data.base import SplitDataModule
 from rgc_lightning.finetune.data.provenance import Provenance
 from rgc_lightning.finetune.evaluation import Evaluation
-from rgc_lightning.finetune.optimization import warmup_cosine
+from rgc_lightning.finetune.optimization import OptimizerName, create_optimizer, warmup_cosine
 
 
 class FineTuneModule(LightningModule, ABC):
@@ -97,16 +97,23 @@ class FineTuneModule(LightningModule, ABC):
             raise ValueError(
                 "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
             )
-        self.provenance = Provenance.read(checkpoint.get(self.data_class.__qualname__))
+        self.provenance = Provenance.find(checkpoint)
 
     def _fit_callbacks(self) -> list[Callback]:
         return [ValidationCurve()]
 
+    def _attached_trainer(self) -> Trainer | None:
+        """Return None where `trainer` would raise, as when `load_from_checkpoint` configures the model."""
+        with suppress(RuntimeError):
+            return self.trainer
+        return None
+
     def _attached_data(self) -> Any:
         """Return the Trainer's data module if it is a `data_class`, whose classes must then suit the network."""
-        data = getattr(self._trainer, "datamodule", None)
+        trainer = self._attached_trainer()
+        data = getattr(trainer, "datamodule", None)
         if not isinstance(data, self.data_class):
-            if self._trainer and not hasattr(self, "network"):
+            if trainer and not hasattr(self, "network"):
                 raise ValueError(
                     f"Pass `num_classes` to {type(self).__name__}, or fit it with the data module "
                     f"{self.data_class.__name__}."
@@ -119,7 +126,8 @@ class FineTuneModule(LightningModule, ABC):
     def _planned_steps(self) -> float:
         return self.trainer.estimated_stepping_batches if self.trainer.max_epochs != 0 else 0
 
-    def _with_schedule(self, optimizer: Optimizer) -> OptimizerLRScheduler:
+    def _scheduled(self, name: OptimizerName, groups: list[dict[str, Any]], clip: float | None) -> OptimizerLRScheduler:
+        optimizer = create_optimizer(name, groups, self.trainer.precision, clip)
         schedule = warmup_cosine(optimizer, self._planned_steps(), self.hparams["warmup"])
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

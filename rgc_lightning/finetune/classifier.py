@@ -147,16 +147,13 @@ class ImageClassifier(FineTuneModule):
         groups = optimization.parameter_groups(
             self.network, settings["lr"], decay, settings["layer_decay"], settings["head_lr_multiplier"]
         )
-        # A fused optimiser unscales fp16 gradients itself, so Lightning refuses to clip them beforehand.
-        fused = not (trainer.gradient_clip_val and trainer.precision == "16-mixed")
-        optimizer = optimization.create_optimizer(name, groups, fused)
         steps = self._planned_steps()
         say(
             f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}: {steps} steps of "
-            f"{type(optimizer).__name__}, learning rate {settings['lr']:g} (head x{settings['head_lr_multiplier']:g}), "
-            f"weight decay {decay:g}."
+            f"{optimization.TITLES[name]}, learning rate {settings['lr']:g} "
+            f"(head x{settings['head_lr_multiplier']:g}), weight decay {decay:g}."
         )
-        return self._with_schedule(optimizer)
+        return self._scheduled(name, groups, trainer.gradient_clip_val)
 
     @override
     def train(self, mode: bool = True) -> Self:

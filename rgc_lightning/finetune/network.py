@@ -88,7 +88,7 @@ def best_precision(network: nn.Module, device_type: str) -> str:
     """Return the Trainer precision at which `network` runs fastest."""
     if device_type == "cuda":
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    if device_type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
+    if device_type != "cpu" or not torch.cpu.get_capabilities().get("avx512_bf16"):
         return "32-true"
     # Mobile networks spend their time in depthwise convolutions and norms, where the casts cost more than they save.
     depthwise = any(isinstance(part, nn.Conv2d) and part.groups == part.in_channels for part in network.modules())

@@ -10,6 +10,7 @@ from torch import nn
 from rgc_lightning.finetune.network import head_parameters
 
 OptimizerName = Literal["adamw", "sgd"]
+TITLES = {"adamw": "AdamW", "sgd": "SGD"}
 WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
 _STEP_SHARE = 0.012  # AdamW's peak rate over the typical weight
 _CAUTION = 4.0  # how many times smaller that is without batch statistics
@@ -47,7 +48,11 @@ def parameter_groups(
     return [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay, _), members in merged.items()]
 
 
-def create_optimizer(name: OptimizerName, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
+def create_optimizer(
+    name: OptimizerName, groups: list[dict[str, Any]], precision: str, gradient_clip: float | None
+) -> torch.optim.Optimizer:
+    # A fused optimiser unscales gradients itself, so under mixed precision Lightning refuses to clip them beforehand.
+    fused = None if gradient_clip and precision.endswith("-mixed") else True
     if name == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, fused=fused)
     return torch.optim.AdamW(groups, fused=fused)

@@ -29,6 +29,7 @@ def train(*callbacks, backbone="test_resnet", settings=None, **options):
         {"ema": 0.999},
         {"gated_hidden": 4, "gated_factors": 6},
         {"settings": {"precision": "bf16-mixed"}},
+        {"settings": {"precision": "bf16-mixed", "gradient_clip_val": 1.0}},
     ],
 )
 def test_options_start_and_end_with_a_working_model(options):
@@ -144,3 +145,14 @@ def test_a_checkpoint_carries_all_it_needs(monkeypatch):
 
 def test_mobile_networks_stay_in_float32_on_a_cpu():
     assert best_precision(ImageClassifier("mobilenetv3_small_100").outline, "cpu") == "32-true"
+
+
+def test_the_split_of_a_subclassed_data_module_is_remembered():
+    class Mine(ImageDataModule):
+        pass
+
+    trained, run = Mine(photos("data"), 32, split_seed=3), trainer()
+    run.fit(ImageClassifier("test_resnet", pretrained=False), trained)
+    run.save_checkpoint("model.ckpt")
+    trainer().validate(ImageClassifier.load("model.ckpt"), scored := ImageDataModule("data"))
+    assert scored.samples == trained.samples != ImageDataModule("data").samples

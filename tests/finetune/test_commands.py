@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -232,6 +233,9 @@ def test_help_is_short(capsys):
     assert "--data.root" in text
     assert "--trainer.max_epochs" in text
     assert len(text.splitlines()) < 160
+    # These fail if argparse renames the formatter's private methods that runs/help.py overrides.
+    assert text.startswith("usage: rgc-lightning fit [--config FILE]")
+    assert re.search(r"--trainer\.devices\s+How many devices to train on\. Default: 1\.\n", text)
 
 
 @pytest.mark.parametrize("name", ["rand", "paper"])

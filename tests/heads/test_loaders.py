@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from PIL import Image
 from timm.data import create_loader
 from torch import nn
 from torch.utils import data
+from torchvision.datasets import Food101
 
 from rgc_lightning import init_head
 from rgc_lightning.heads.sampling import known_labels, row_limit
@@ -94,6 +96,13 @@ def test_labels_are_found_through_subsets_and_concatenations():
     nested = data.ConcatDataset([data.Subset(ROWS, [3, 1]), ROWS])
     assert known_labels(nested).tolist() == [3, 1, *Y.tolist()]
     assert known_labels(Pictures()) is None
+
+
+def test_labels_are_found_where_torchvision_hides_them():
+    Path("food-101/images").mkdir(parents=True)
+    Path("food-101/meta").mkdir()
+    Path("food-101/meta/train.json").write_text('{"pie": ["pie/1"], "soup": ["soup/1", "soup/2"]}')
+    assert known_labels(Food101(".")).tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_prefetcher": False}, {"use_multi_epochs_loader": True}])

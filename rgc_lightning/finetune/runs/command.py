@@ -130,7 +130,7 @@ class FineTuneCLI(LightningCLI):
             config.trainer.max_epochs = 0 if is_closed_form else DEFAULT_EPOCHS
             if is_closed_form and config.rgc.max_samples == "auto":
                 config.rgc.max_samples = None  # the pass is all the training there is
-        self.settings: dict[str, Any] = yaml.safe_load(self.parser.dump(config, skip_none=False))
+        self.settings: dict[str, Any] = yaml.safe_load(self.parser.dump(config, skip_unset=False))
         resume.refuse_changes(self._stored, self.settings, self.command)
         if self.command != "fit" and not self._checkpoint:
             raise ValueError(f'`{self.command}` needs --ckpt_path: a checkpoint, a run\'s folder, or "best".')
