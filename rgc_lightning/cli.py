@@ -154,8 +154,8 @@ def _import_libraries() -> None:
         gc.enable()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it is imported later, if at all
+    for name in ("torch.onnx", "transformers"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     for message in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
 

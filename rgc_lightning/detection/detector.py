@@ -165,6 +165,14 @@ class ObjectDetector(FineTuneModule):
         return self(batch[0])
 
     @override
+    def on_validation_epoch_start(self) -> None:
+        self._results = []  # an interrupted evaluation leaves some behind
+
+    @override
+    def on_test_epoch_start(self) -> None:
+        self._results = []
+
+    @override
     def on_validation_epoch_end(self) -> None:
         self._log_map("val")
 

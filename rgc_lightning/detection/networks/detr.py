@@ -48,7 +48,7 @@ class Detr(Family):
         elif weights or pretrained:
             state, saved = self._read_pretrained(source)
         # A configuration may name an attention kernel on the hub, which is code that would be downloaded and run.
-        fixed = {"num_labels": num_classes, "attn_implementation": "eager"}
+        fixed = {"num_labels": num_classes, "attn_implementation": "sdpa"}
         config = DetrConfig(**copy.deepcopy({**saved, **self.blueprint.network_args, **fixed}))
         network = DetrForObjectDetection(config)
         if state is not None:
