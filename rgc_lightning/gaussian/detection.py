@@ -15,6 +15,7 @@ from rgc_lightning.gaussian.statistics import ClassStatistics
 _FIRST_RIDGE = 0.1  # times the mean variance, as are those that follow it
 _SMALLER_RIDGES, _LARGER_RIDGES = (0.01, 1e-3, 1e-4, 1e-5), (1, 10, 100)
 _ABSENT_ODDS = 0.01  # where torchvision starts every class of a one-stage detector
+_FRESH_ROW = 0.5  # about the length of a new nn.Linear's rows
 
 
 class _Gaussians:
@@ -85,8 +86,11 @@ class _Judge:
         return best
 
 
-def fit_detector_head(summary: ImageFolds, options: FitOptions) -> Solution:
-    """Fit a detector's classification layer. Its accuracy is that of naming the class of a held-out object row."""
+def fit_detector_head(summary: ImageFolds, options: FitOptions, longest_row: float = math.inf) -> Solution:
+    """Fit a detector's classification layer. Its accuracy is that of naming the class of a held-out object row.
+
+    If it is to be trained and its rows exceed `longest_row`, it is drawn towards the priors until they are as new.
+    """
     scoring, rows = summary.scoring, summary.sample
     whole = _Gaussians(summary.statistics(), scoring, options.priors)
     unit = float(whole.covariance.diagonal().mean()) + 1e-9 * float(whole.gaps.square().mean()) or 1.0
@@ -103,9 +107,14 @@ def fit_detector_head(summary: ImageFolds, options: FitOptions) -> Solution:
         scale, shift = 1.0, 0.0
 
     weight, bias = whole.solve(ridge).scaled(scale)
+    bias = bias + shift
+    length = float((_centred(weight, scoring) if scoring.is_softmax else weight).square().sum(1).mean().sqrt())
+    if options.calibration == "auto" and length > longest_row:
+        softening = _FRESH_ROW / length
+        weight, bias, scale = softening * weight, whole.log_odds.lerp(bias, softening), softening * scale
     # A softmax's absent classes share their odds, or many of them would outweigh the background.
     sharers = max(1, int((~whole.present).sum()) // scoring.anchors) if scoring.is_softmax else 1
-    head = LinearHead(weight, (bias + shift).where(whole.present, math.log(_ABSENT_ODDS / sharers)))
+    head = LinearHead(weight, bias.where(whole.present, math.log(_ABSENT_ODDS / sharers)))
     if scoring.is_softmax:
         head = LinearHead(*(_centred(part, scoring) for part in head))
     return Solution(head=head, ridge=ridge, scale=scale, held_out_accuracy=accuracy)

@@ -95,7 +95,7 @@ def test_the_uncalibrated_head_is_the_weighted_closed_form(kind, rows):
 def test_the_head_lowers_the_loss_on_new_images_and_is_then_kept(kind):
     model, unseen = detector(kind), next(iter(batches(kind, pictures(seed=1))))
     before, weights = own_loss(model, unseen), {name: value.tolist() for name, value in model.named_parameters()}
-    report = init_head(model, batches(kind, pictures(24)))
+    report = init_head(model, batches(kind, pictures(24)), calibration="predictive")
     assert (report.status, report.heads, report.images) == ("solved", (HEADS[kind],), 24)
     assert report.held_out_accuracy > 0.6
     assert own_loss(model, unseen) < 0.5 * before
@@ -295,3 +295,17 @@ def test_a_weight_counts_as_that_many_rows():
     weighted = first.merge(second)
     torch.testing.assert_close((weighted.means, weighted.covariance), (repeated.means, repeated.covariance))
     assert weighted.counts.tolist() == [30] * 4
+
+
+@pytest.mark.parametrize("is_faint", [True, False])
+def test_an_rcnn_head_on_faint_features_is_shortened_for_training(is_faint):
+    model, heads = detector("faster_rcnn"), []
+    for parameter in model.roi_heads.box_head.fc7.parameters():
+        parameter.data *= 1 if is_faint else 1e4
+    for calibration in ("auto", "predictive"):
+        init_head(model, batches("faster_rcnn"), calibration=calibration, overwrite=True)
+        heads.append(model.get_submodule(HEADS["faster_rcnn"]).weight.detach().clone())
+    trained_from, calibrated = heads
+    length = calibrated.square().sum(1).mean().sqrt()
+    assert (length > 4) == is_faint
+    torch.testing.assert_close(trained_from, calibrated * (0.5 / length if is_faint else 1))

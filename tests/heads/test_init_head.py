@@ -229,3 +229,14 @@ def test_scripted_and_lazy_models_are_refused():
 def test_imports_stay_light(names, unwanted):
     script = f"from rgc_lightning import {names}; import sys; print(*set(sys.modules) & set({unwanted.split()}))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_buffer_that_the_step_replaces_is_put_back():
+    def count(module, inputs):
+        module.calls = module.calls + 1
+
+    model = network()
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_pre_hook(count)
+    init_head(model, loader())
+    assert model.calls == 0

@@ -23,6 +23,7 @@ class DetectorAdapter(ABC):
         focal_alpha: For sigmoids, the loss's weight on a positive, against 1 - alpha on a negative.
         focal_gamma: For sigmoids, the focal exponent. Zero, with an alpha of 0.5, is binary cross-entropy.
         rows_per_image: The most rows that a layer keeps of an image. They are weighted to stand for all.
+        longest_row: The length past which the rows of a head that will be trained are shortened to a new layer's.
     """
 
     BACKGROUND: ClassVar[int] = -1
@@ -34,6 +35,7 @@ class DetectorAdapter(ABC):
     focal_alpha: float = 0.25
     focal_gamma: float = 2.0
     rows_per_image: int = 512
+    longest_row: float = float("inf")
 
     def __init_subclass__(cls, detects: type[nn.Module] | str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

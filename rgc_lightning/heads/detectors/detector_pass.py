@@ -92,7 +92,7 @@ class DetectorPass(FeaturePass[ImageFolds]):
 
     @override
     def solve(self, name: str, options: Options, reference: LinearHead | None) -> Solution:
-        return fit_detector_head(self.summaries[name], options)
+        return fit_detector_head(self.summaries[name], options, self._adapter.longest_row)
 
     @override
     def _find_heads(self, runner: Runner, batch: Any, position: int) -> list[str]:

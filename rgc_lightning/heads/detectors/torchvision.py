@@ -15,6 +15,8 @@ class RCNNAdapter(DetectorAdapter, detects="torchvision.GeneralizedRCNN"):
     """Faster, Mask and Keypoint R-CNN. The rows are the proposals that the detector samples for its loss."""
 
     background_class = 0
+    # An untrained box head gives faint features, and so long rows, whose gradient drowns the box regressor's in it.
+    longest_row = 4.0
 
     def head(self) -> nn.Module:
         predictor = self.detector.roi_heads.box_predictor
