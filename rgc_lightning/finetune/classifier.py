@@ -4,11 +4,11 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
+import timm
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from timm.models import get_model_args
 from torch import Tensor
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
@@ -202,7 +202,7 @@ class ImageClassifier(FineTuneModule):
     def _rebuilding_arguments(self) -> dict[str, Any]:
         rebuilt: dict[str, Any] = {"image_size": self.preprocessing.size}
         if ":" in self.hparams["backbone"]:  # the architecture is named in a hub's or a folder's configuration
-            arguments = get_model_args(self.outline).items()
+            arguments = timm.models.get_model_args(self.outline).items()
             rebuilt["backbone"] = self.outline.pretrained_cfg["architecture"]
             rebuilt["backbone_args"] = {
                 key: value for key, value in arguments if key not in ("num_classes", "img_size")
