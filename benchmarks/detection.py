@@ -8,7 +8,6 @@ DIR holds bccd, and cifar100 and rsscn7 for the collages. Runs that results/dete
 import argparse
 import contextlib
 import io
-import json
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ import lightning as L
 from matplotlib.figure import Figure
 
 from benchmarks.detection_source import pretrain
-from benchmarks.measuring import RESULTS, hardware, quiet_trainer, record
+from benchmarks.measuring import quiet_trainer, record, recorded
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.compare.arms import ARMS, TITLES
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
@@ -96,20 +95,15 @@ def train(data, cell, arm, lr, scored_steps, **rgc):
     return {"lr": lr, "val": validation["test/map_50"], "cpu_share": cpu_share, **lists}
 
 
-def recorded():
-    path = RESULTS / "detection.json"
-    return json.loads(path.read_text()).get(hardware(), {}) if path.exists() else {}
-
-
 def measured(case, *args, **kwargs):
-    if case not in recorded():
+    if case not in recorded("detection"):
         record("detection", case, **train(*args, **kwargs))
-    return recorded()[case]
+    return recorded("detection")[case]
 
 
 def measure_cell(data, name, cell):
     """Return each arm's run at its best rate, and a run at that rate with a schedule of a quarter of the steps."""
-    if not any(case.startswith(f"{name} ") for case in recorded()):
+    if not any(case.startswith(f"{name} ") for case in recorded("detection")):
         train(data, cell, "rand", cell.rates[0], [2])  # or the first run would pay for loading the kernels
     runs = {}
     for arm in COLOURS:

@@ -3,13 +3,15 @@
 python -m benchmarks.starts.report
 """
 
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, median, mode, stdev
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.starts.grid import SEEDS
 from benchmarks.starts.trials import read_trials
@@ -52,6 +54,12 @@ def outcomes():
     return found
 
 
+def main_grid(pairs):
+    """Return those with the most common hardware, size, batch and optimiser."""
+    usual = mode((pair[0], *pair[3:]) for pair in pairs)
+    return [pair for pair in pairs if (pair[0], *pair[3:]) == usual]
+
+
 def lead(arms):
     """Return RGC's lead over tuned RAND and its standard error. Seeds pair up: they share batches and crops."""
     gaps = [ours - theirs for ours, theirs in zip(arms["RGC"].tests, arms["Tuned RAND"].tests, strict=True)]
@@ -59,19 +67,23 @@ def lead(arms):
 
 
 def speedup(budgets):
-    """Return tuned RAND's seconds for 100 steps over those of the fastest RGC run that is as accurate."""
+    """Return tuned RAND's seconds for 100 steps over RGC's to the same accuracy, interpolated between its budgets."""
     target = budgets[TARGET_STEPS]["Tuned RAND"]
-    runs = [arms["RGC"] for arms in budgets.values() if "RGC" in arms]
-    return target.seconds / min((run.seconds for run in runs if run.test >= target.test), default=math.inf)
+    runs = sorted((arms["RGC"] for arms in budgets.values() if "RGC" in arms), key=lambda run: run.seconds)
+    for short, enough in itertools.pairwise([None, *runs]):
+        if enough.test >= target.test:
+            needless = (enough.test - target.test) / (enough.test - short.test) if short else 0
+            return target.seconds / (enough.seconds - needless * (enough.seconds - (short or enough).seconds))
+    return 0.0
 
 
 def print_tables(found):
     print("| Data | Backbone | Steps |", " | ".join(ARMS), "| Lead |")
-    for (_, dataset, backbone, _, _, optimizer), budgets in found.items():
+    for (_, dataset, backbone, size, _, optimizer), budgets in found.items():
         for steps, arms in budgets.items():
             if {"RGC", "Tuned RAND"} <= arms.keys():
                 cells = [f"{arms[arm].test:.1f}" if arm in arms else "" for arm in ARMS]
-                name = backbone + ("" if optimizer == "adamw" else f", {optimizer}")
+                name = f"{backbone}, {size} px, {optimizer}"
                 print(
                     f"| {dataset} | {name} | {steps} |", " | ".join(cells), "| {:+.1f} ± {:.1f} |".format(*lead(arms))
                 )
@@ -80,12 +92,12 @@ def print_tables(found):
     }
     for pair, factor in speedups.items():
         print(*pair, f"{factor:.1f}x sooner")
-    print(f"Median with AdamW: {median(factor for pair, factor in speedups.items() if pair[-1] == 'adamw'):.1f}x")
+    print(f"Median of the main grid: {median(speedups[pair] for pair in main_grid(speedups)):.1f}x")
 
 
 def plot(found):
-    pairs = {pair[1:3]: budgets for pair, budgets in found.items() if pair[-1] == "adamw"}
-    datasets, backbones = (sorted({pair[index] for pair in pairs}) for index in (0, 1))
+    pairs = {pair[1:3]: budgets for pair, budgets in found.items() if pair in main_grid(found)}
+    datasets, backbones = ([name for name, _ in Counter(names).most_common()] for names in zip(*pairs, strict=True))
     figure = Figure(figsize=(3 * len(datasets), 2.3 * len(backbones) + 0.6), layout="constrained")
     panels = figure.subplots(len(backbones), len(datasets), squeeze=False)
     for row, backbone in zip(panels, backbones, strict=True):
@@ -93,12 +105,15 @@ def plot(found):
             budgets = pairs.get((dataset, backbone), {})
             axes.set_visible(bool(budgets))
             for arm, colour in COLOURS.items():
-                if runs := [arms[arm] for arms in budgets.values() if arm in arms]:
+                if runs := [arms[arm] for steps, arms in budgets.items() if steps and arm in arms]:
                     axes.plot(
                         [run.seconds for run in runs], [run.test for run in runs], "o-", c=colour, ms=4, label=arm
                     )
+            if start := budgets.get(0, {}).get("RGC"):
+                axes.plot(start.seconds, start.test, "*", c=COLOURS["RGC"], ms=9, label="RGC with no steps")
             axes.set(xscale="log", title=f"{dataset}, {backbone.split('_patch')[0].removesuffix('_100')}")
             axes.title.set_size(10)
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
             axes.grid(alpha=0.3)

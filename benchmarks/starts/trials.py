@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gc
 import io
 from functools import cache
 from typing import NamedTuple
@@ -97,6 +98,7 @@ def _images(data, dataset, size, batch):
 
 
 def _train(data, cell, start, lr, seed):
+    gc.collect()  # earlier models sit in reference cycles, and collecting them should not fall on this run's clock
     L.seed_everything(seed, verbose=False)
     multiplier, options = STARTS[start]
     model = ImageClassifier(cell.backbone, optimizer=cell.optimizer, lr=lr, head_lr_multiplier=multiplier)

@@ -77,7 +77,7 @@ def ours(case, data, dataset, backbone, size, init, target):
             seconds=stop.fit_started - started + point[SECONDS],
             setup_seconds=stop.fit_started - started,
             epochs=point["step"] // command.trainer.num_training_batches if point["step"] else 0,
-            reached=command.trainer.should_stop and round(100 * point["val/acc"], 2) >= target,
+            reached=round(100 * point["val/acc"], 2) >= target,
             val=100 * point["val/acc"],
             test=score(command.model, command.datamodule, "test"),
         )
