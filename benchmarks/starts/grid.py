@@ -52,9 +52,11 @@ def run_pair(data, settings, budgets, starts):
     _, backbone, _, _, optimizer = settings
     network = timm.create_model(backbone, pretrained=True)
     starts = [start for start in starts if start != "paper" or network.num_classes]  # it needs a pretrained head
-    rates = dict.fromkeys(starts, default_learning_rate(network, optimizer, bool(batch_norms(network))))
+    first = default_learning_rate(network, optimizer, bool(batch_norms(network)))
+    # At SGD's default rate a sharp head's run collapses, and so do its neighbours', which leaves no slope to climb.
+    rates = dict.fromkeys(starts, first / 8 if optimizer == "sgd" else first)
     if "rgc" in starts:  # with no steps there is nothing to tune, and nothing random
-        trial_of(data, cell_here(*settings, 0), "rgc", rates["rgc"], SEEDS[0])
+        trial_of(data, cell_here(*settings, 0), "rgc", first, SEEDS[0])
     for steps in budgets:
         cell, climb = cell_here(*settings, steps), steps <= FULLY_TUNED_STEPS or ON_GPU
         best = {start: tune(data, cell, start, rates[start], climb) for start in starts}
