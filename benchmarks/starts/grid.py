@@ -47,14 +47,13 @@ def tune(data, cell, start, first, climb):
     return max(trials, key=lambda trial: trial.val)
 
 
-def run_pair(data, settings, budgets, starts):
+def run_pair(data, settings, budgets, starts, first):
     """Run the budgets of one data set and backbone, each starting its search at the rate that won the one before."""
     _, backbone, _, _, optimizer = settings
     network = timm.create_model(backbone, pretrained=True)
     starts = [start for start in starts if start != "paper" or network.num_classes]  # it needs a pretrained head
-    first = default_learning_rate(network, optimizer, bool(batch_norms(network)))
-    # At SGD's default rate a sharp head's run collapses, and so do its neighbours', which leaves no slope to climb.
-    rates = dict.fromkeys(starts, first / 8 if optimizer == "sgd" else first)
+    first = first or default_learning_rate(network, optimizer, bool(batch_norms(network)))
+    rates = dict.fromkeys(starts, first)
     if "rgc" in starts:  # with no steps there is nothing to tune, and nothing random
         trial_of(data, cell_here(*settings, 0), "rgc", first, SEEDS[0])
     for steps in budgets:
@@ -78,9 +77,10 @@ if __name__ == "__main__":
     parser.add_argument("--budgets", nargs="+", type=int, default=[30, 100, 400, 1200])
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
     parser.add_argument("--optimizer", choices=["adamw", "sgd"], default="adamw")
+    parser.add_argument("--first_lr", type=float, help="where the search starts; by default, at the model's rate")
     parser.add_argument("--size", type=int, default=224 if ON_GPU else 64)
     parser.add_argument("--batch", type=int, default=64 if ON_GPU else 16)
     options = parser.parse_args()
     for backbone, dataset in itertools.product(options.backbones, options.datasets):
         settings = dataset, backbone, options.size, options.batch, options.optimizer
-        run_pair(options.data, settings, options.budgets, options.starts)
+        run_pair(options.data, settings, options.budgets, options.starts, options.first_lr)
