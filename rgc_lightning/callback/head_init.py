@@ -19,7 +19,7 @@ from rgc_lightning.heads.feature_pass import fingerprint
 from rgc_lightning.heads.layers import named_modules
 from rgc_lightning.heads.norms import training_norms
 from rgc_lightning.heads.options import NormStats, Options
-from rgc_lightning.heads.state import Change
+from rgc_lightning.heads.state import Change, replaced_method
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -172,10 +172,7 @@ class RGCHeadInit(Callback):
             self._settle(trainer, pl_module, batch_hook=fingerprint(batch) != before)
             return response
 
-        attributes, name = vars(pl_module), "on_train_batch_start"
-        self._unhook.callback(attributes.update, {name: hook} if name in attributes else {})
-        self._unhook.callback(attributes.pop, name)
-        attributes[name] = hook_then_settle
+        self._unhook.enter_context(replaced_method(pl_module, "on_train_batch_start", hook_then_settle))
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:

@@ -113,6 +113,19 @@ def preserved(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def replaced_method(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Give `owner` alone another method `name`, and then the one that it had, its own or its class's."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = replacement
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
+
+
 def _refill(container: Any, contents: Any) -> None:
     if isinstance(container, dict):
         for key in container.keys() - contents.keys():

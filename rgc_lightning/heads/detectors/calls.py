@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn, TypeVar
 
+from rgc_lightning.heads.state import replaced_method
+
 T = TypeVar("T")
 
 
@@ -17,7 +19,7 @@ def run_until(owner: Any, method: str, work: Callable[[], Any], instead: Callabl
     `instead` runs inside the call, under any autocast that `work` has entered, and may use the real method. The method
     is replaced, as a hook would miss `module.forward(...)`, which is how PEFT and some users call a model.
     """
-    attributes, replacement = vars(owner), ExitStack()
+    replacement = ExitStack()
 
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         replacement.close()
@@ -28,9 +30,7 @@ def run_until(owner: Any, method: str, work: Callable[[], Any], instead: Callabl
         raise _Reached(result, None)
 
     with replacement:
-        replacement.callback(attributes.update, {method: attributes[method]} if method in attributes else {})
-        replacement.callback(attributes.pop, method)
-        attributes[method] = stop
+        replacement.enter_context(replaced_method(owner, method, stop))
         try:
             work()
             return None
