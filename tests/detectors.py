@@ -12,6 +12,8 @@ from torchvision.ops import MultiScaleRoIAlign, box_convert
 
 SIZE = 32
 KINDS = ("faster_rcnn", "fcos", "retinanet", "detr")
+# The default, but for a tiny R-CNN, whose untrained box head would have its solved rows shortened.
+UNSHORTENED = dict.fromkeys(KINDS, "auto") | {"faster_rcnn": "predictive"}
 HEADS = {
     "faster_rcnn": "roi_heads.box_predictor.cls_score",
     "fcos": "head.classification_head.cls_logits",

@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from rgc_lightning import RGCHeadInit, init_head
 from rgc_lightning.heads import HeadInitError
-from tests.detectors import HEADS, KINDS, Detecting, batches, detector, losses, pictures
+from tests.detectors import HEADS, KINDS, UNSHORTENED, Detecting, batches, detector, losses, pictures
 from tests.toys import snapshot, trainer
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -24,7 +24,7 @@ def solve(module, loader, settings=None, **options):
 def test_the_callback_gives_init_heads_head(kind):
     module = Detecting(kind)
     bare = copy.deepcopy(module.network)
-    init_head(bare, batches(kind), calibration="predictive")  # as for a Trainer that takes no step
+    init_head(bare, batches(kind), calibration=UNSHORTENED[kind])
     report = solve(module, batches(kind))
     assert report.heads == (f"network.{HEADS[kind]}",)
     assert report.metrics()["rgc/images"] == 12
@@ -43,7 +43,7 @@ def test_training_is_as_from_the_same_head_without_the_callback(kind):
     solved = copy.deepcopy(module)
     torch.manual_seed(1)
     solve(solved, batches(kind))
-    assert train(module, RGCHeadInit(calibration="predictive")) == train(solved)
+    assert train(module, RGCHeadInit(calibration=UNSHORTENED[kind])) == train(solved)
 
 
 @each_kind

@@ -14,7 +14,7 @@ from rgc_lightning.heads import HeadInitError
 from rgc_lightning.heads.detectors.rows import grid_of, subsample
 from rgc_lightning.heads.detectors.torchvision import FCOSAdapter
 from rgc_lightning.heads.sampling import image_limit
-from tests.detectors import HEADS, KINDS, batches, collate_lists, detector, losses, pictures
+from tests.detectors import HEADS, KINDS, UNSHORTENED, batches, collate_lists, detector, losses, pictures
 from tests.toys import accuracy, blobs, loader, network, snapshot
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -95,7 +95,7 @@ def test_the_uncalibrated_head_is_the_weighted_closed_form(kind, rows):
 def test_the_head_lowers_the_loss_on_new_images_and_is_then_kept(kind):
     model, unseen = detector(kind), next(iter(batches(kind, pictures(seed=1))))
     before, weights = own_loss(model, unseen), {name: value.tolist() for name, value in model.named_parameters()}
-    report = init_head(model, batches(kind, pictures(24)), calibration="predictive")
+    report = init_head(model, batches(kind, pictures(24)), calibration=UNSHORTENED[kind])
     assert (report.status, report.heads, report.images) == ("solved", (HEADS[kind],), 24)
     assert report.held_out_accuracy > 0.6
     assert own_loss(model, unseen) < 0.5 * before
