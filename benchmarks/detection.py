@@ -20,7 +20,7 @@ from benchmarks.measuring import quiet_trainer, record, recorded
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.compare.arms import ARMS, TITLES
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
-from rgc_lightning.finetune.curve import SECONDS, ValidationCurve
+from rgc_lightning.training.curve import SECONDS, ValidationCurve
 
 PLOT = Path(__file__).parents[1] / "docs/images/detection.png"
 COLOURS = {"rand": "#d55e00", "rgc": "#0072b2"}

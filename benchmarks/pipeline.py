@@ -17,9 +17,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
-from rgc_lightning.finetune.inference import find_images
-from rgc_lightning.finetune.network import best_precision, default_device
 from rgc_lightning.finetune.predict import predict
+from rgc_lightning.training.inference import find_images
+from rgc_lightning.training.network import best_precision, default_device
 
 DEVICE = default_device()
 CLASSES = 102

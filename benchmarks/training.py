@@ -1,7 +1,7 @@
 """Train and score an ImageClassifier as `rgc-lightning` would, without a run folder."""
 
 from benchmarks.measuring import quiet_trainer
-from rgc_lightning.finetune.network import best_precision, default_device
+from rgc_lightning.training.network import best_precision, default_device
 
 
 def trainer_for(model, **settings):

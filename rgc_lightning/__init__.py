@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rgc_lightning.callback import RGCHeadInit
-    from rgc_lightning.gated_softmax.layer import GatedSoftmax
     from rgc_lightning.gaussian import ClassStatistics
     from rgc_lightning.heads import DetectorAdapter, HeadReport, init_head
+    from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
 __all__ = ["ClassStatistics", "DetectorAdapter", "GatedSoftmax", "HeadReport", "RGCHeadInit", "init_head"]
 
@@ -15,7 +15,7 @@ __all__ = ["ClassStatistics", "DetectorAdapter", "GatedSoftmax", "HeadReport", "
 _HOMES = {
     "ClassStatistics": "gaussian",
     "DetectorAdapter": "heads",
-    "GatedSoftmax": "gated_softmax.layer",
+    "GatedSoftmax": "layers.gated_softmax",
     "HeadReport": "heads",
     "RGCHeadInit": "callback",
     "init_head": "heads",

@@ -15,8 +15,8 @@ from benchmarks.splits import DATASETS, VAL_FRACTION, images_of, root_of
 from benchmarks.starts.grid import BACKBONES, ON_GPU, climb_rates
 from benchmarks.stock import StockClassifier, stock_loader
 from benchmarks.training import score
-from rgc_lightning.finetune.curve import SECONDS
-from rgc_lightning.finetune.runs import FineTuneCLI
+from rgc_lightning.runs import FineTuneCLI
+from rgc_lightning.training.curve import SECONDS
 
 EPOCHS, BATCH = 10, 64
 

@@ -9,7 +9,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from typing_extensions import override
 
-from rgc_lightning.callback.console import say
 from rgc_lightning.callback.data import overrides
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
 from rgc_lightning.callback.solving import ranks_of, solve_in_trainer
@@ -20,6 +19,7 @@ from rgc_lightning.heads.layers import named_modules
 from rgc_lightning.heads.norms import training_norms
 from rgc_lightning.heads.options import NormStats, Options
 from rgc_lightning.heads.state import Change, replaced_method
+from rgc_lightning.output.console import say
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")

@@ -9,10 +9,10 @@ from lightning.pytorch import LightningModule, Trainer
 from rgc_lightning.callback.averages import values_for_averages
 from rgc_lightning.callback.data import lightning_shards, run_length, training_loader, will_train
 from rgc_lightning.callback.steps import runners_for
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.heads import HeadReport
 from rgc_lightning.heads.core import solve_heads
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.state import Change, isolated_randomness, restoring
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rgc_lightning.callback.data import overrides
 from rgc_lightning.heads import HeadInitError
+from rgc_lightning.heads.init_head import forward_runner
 from rgc_lightning.heads.loss import stop_at_backward
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.plain import forward_runner
 from rgc_lightning.heads.trace import Runner
 
 _RANDOM_LAYER = re.compile("Drop|StochasticDepth")

@@ -6,8 +6,8 @@ from typing import Any
 from rgc_lightning.compare.arms import arm_name
 from rgc_lightning.compare.measures import ACCURACY, Measure
 from rgc_lightning.compare.results import Summary
-from rgc_lightning.finetune.curve import SECONDS
-from rgc_lightning.finetune.runs import tracking
+from rgc_lightning.runs import tracking
+from rgc_lightning.training.curve import SECONDS
 
 _AXES = {"trainer/global_step": "steps", SECONDS: "seconds"}
 _RESULTS = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rgc_lightning.detection import ObjectDetector
 from rgc_lightning.detection.evaluation import DETECTIONS
 from rgc_lightning.finetune import ImageClassifier
-from rgc_lightning.finetune.mistakes import WORST_MISTAKES
+from rgc_lightning.finetune.evaluation import WORST_MISTAKES
 
 
 class Measure(NamedTuple):

@@ -11,10 +11,10 @@ from matplotlib.ticker import PercentFormatter
 from rgc_lightning.compare.arms import TITLES
 from rgc_lightning.compare.measures import Measure
 from rgc_lightning.compare.results import ArmRuns, Summary, verdict
-from rgc_lightning.finetune.curve import SECONDS
-from rgc_lightning.finetune.pages import write_page
-from rgc_lightning.finetune.runs.classes import arguments_of
-from rgc_lightning.finetune.spreadsheet import write_csv
+from rgc_lightning.output.pages import write_page
+from rgc_lightning.output.spreadsheet import write_csv
+from rgc_lightning.runs.classes import arguments_of
+from rgc_lightning.training.curve import SECONDS
 
 _COLOURS = {"rand": "#d55e00", "rgc": "#0072b2", "paper": "#009e73", "probe": "#7f7f7f"}
 _AXES = {"step": "Steps", SECONDS: "Seconds, the feature pass included"}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rgc_lightning.compare.arms import BASELINE
 from rgc_lightning.compare.measures import ACCURACY, Measure
-from rgc_lightning.finetune.curve import SECONDS
+from rgc_lightning.training.curve import SECONDS
 
 Curve = list[dict[str, float]]
 

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rgc_lightning.callback.console import say
 from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES, arm_name
 from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.measures import MEASURES
 from rgc_lightning.compare.report import terminal_table, write_report
 from rgc_lightning.compare.results import ArmRuns, Curve, summarise
-from rgc_lightning.finetune.data.base import SplitDataModule
-from rgc_lightning.finetune.data.listing import STUDY_FILE
-from rgc_lightning.finetune.runs import FineTuneCLI
-from rgc_lightning.finetune.runs.classes import arguments_of
-from rgc_lightning.finetune.runs.command import DEFAULT_EPOCHS
-from rgc_lightning.finetune.runs.folder import new_folder, read_metrics, score_of, write_json
+from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.images.listing import STUDY_FILE
+from rgc_lightning.output.console import say
+from rgc_lightning.runs import FineTuneCLI
+from rgc_lightning.runs.classes import arguments_of
+from rgc_lightning.runs.command import DEFAULT_EPOCHS
+from rgc_lightning.runs.folder import new_folder, read_metrics, score_of, write_json
 
 _SECTIONS = ("model", "data", "trainer", "rgc")
 _INCIDENTAL = {"root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger"}

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from rgc_lightning.callback.console import say
-from rgc_lightning.callback.solving import ranks_of
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.detection.data.dataset import Batch, Boxes
 from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDataModule
 from rgc_lightning.detection.evaluation import DetectorEvaluation
@@ -17,9 +16,10 @@ from rgc_lightning.detection.metrics import Result, mean_average_precision
 from rgc_lightning.detection.networks.detr import Detr
 from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
 from rgc_lightning.detection.networks.torchvision import Torchvision
-from rgc_lightning.finetune.base import FineTuneModule
-from rgc_lightning.finetune.network import batch_norms, best_precision, outline
-from rgc_lightning.finetune.ranges import expect
+from rgc_lightning.output.console import say
+from rgc_lightning.ranges import expect
+from rgc_lightning.training.module import FineTuneModule
+from rgc_lightning.training.network import batch_norms, best_precision, outline
 
 _WIDTH_STEP = 64  # FCOS normalises its channels in 32 groups, each of which needs two values at the coarsest level
 
@@ -219,6 +219,6 @@ class ObjectDetector(FineTuneModule):
         return [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay, _), group in members.items()]
 
     def _log_map(self, split: str) -> None:
-        shares, self._results = ranks_of(self.trainer).gather(self._results), []
+        shares, self._results = Ranks(self.trainer.world_size > 1).gather(self._results), []
         scores = mean_average_precision([result for share in shares for result in share])
         self._log_scores({f"{split}/{name}": value for name, value in scores.items()}, sync_dist=True)

@@ -8,7 +8,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.finetune.data.decode import read_photo
+from rgc_lightning.images.decode import read_photo
 
 _COLOURS = ("#0072b2", "#d55e00", "#007a5a", "#a6337c", "#946200", "#5d3fd3", "#c1121f", "#3d3d3d")
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")  # Pillow's own has no accents

@@ -11,10 +11,10 @@ from typing_extensions import override
 
 from rgc_lightning.detection.drawing import Detection, as_detections, draw
 from rgc_lightning.detection.metrics import Result, average_precisions
-from rgc_lightning.finetune.data.listing import Sample
-from rgc_lightning.finetune.evaluation import Evaluation
-from rgc_lightning.finetune.pages import as_base64, write_page
-from rgc_lightning.finetune.spreadsheet import write_csv
+from rgc_lightning.images.listing import Sample
+from rgc_lightning.output.pages import as_base64, write_page
+from rgc_lightning.output.spreadsheet import write_csv
+from rgc_lightning.training.evaluation import Evaluation
 
 DETECTIONS = "report/detections"
 CONFIDENT = 0.5

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rgc_lightning.callback.console import say
 from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.detection.detector import ObjectDetector
 from rgc_lightning.detection.drawing import Detection, as_detections, draw
 from rgc_lightning.detection.evaluation import CONFIDENT
-from rgc_lightning.finetune.atomic import replacing
-from rgc_lightning.finetune.inference import find_images, infer, write_predictions
-from rgc_lightning.finetune.ranges import expect
+from rgc_lightning.output.atomic import replacing
+from rgc_lightning.output.console import say
+from rgc_lightning.ranges import expect
+from rgc_lightning.training.inference import find_images, infer, write_predictions
 
 _DRAWN_SIZE = 1280
 _DRAWN_SUFFIX = ".boxes.jpg"  # added to the whole name, so that no drawing replaces an image or another's drawing

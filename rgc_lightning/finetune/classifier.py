@@ -14,18 +14,18 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
-from rgc_lightning.callback.console import say
-from rgc_lightning.finetune import network as networks
-from rgc_lightning.finetune import optimization
-from rgc_lightning.finetune.base import FineTuneModule
-from rgc_lightning.finetune.checkpoints import CLASSIFIER, METADATA_KEY
-from rgc_lightning.finetune.data.module import ImageDataModule
-from rgc_lightning.finetune.data.preprocessing import Preprocessing
-from rgc_lightning.finetune.ema import RampedAverage
-from rgc_lightning.finetune.mistakes import ClassifierEvaluation
+from rgc_lightning.finetune.datamodule import ImageDataModule
+from rgc_lightning.finetune.evaluation import ClassifierEvaluation
 from rgc_lightning.finetune.mixing import mix
-from rgc_lightning.finetune.optimization import OptimizerName
-from rgc_lightning.finetune.ranges import expect
+from rgc_lightning.images.preprocessing import Preprocessing
+from rgc_lightning.output.console import say
+from rgc_lightning.ranges import expect
+from rgc_lightning.training import network as networks
+from rgc_lightning.training import optimization
+from rgc_lightning.training.checkpoints import CLASSIFIER, METADATA_KEY
+from rgc_lightning.training.ema import RampedAverage
+from rgc_lightning.training.module import FineTuneModule
+from rgc_lightning.training.optimization import OptimizerName
 
 
 class ImageClassifier(FineTuneModule):

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from timm.models import save_for_hf
 
-from rgc_lightning.callback.console import say
 from rgc_lightning.finetune.classifier import ImageClassifier
+from rgc_lightning.output.console import say
 
 Format = Literal["timm", "onnx", "both"]
 

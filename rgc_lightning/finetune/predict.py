@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rgc_lightning.finetune.classifier import ImageClassifier
-from rgc_lightning.finetune.data.decode import View
-from rgc_lightning.finetune.inference import FIRST_COLUMNS, find_images, infer, write_predictions
-from rgc_lightning.finetune.ranges import expect
+from rgc_lightning.images.decode import View
+from rgc_lightning.ranges import expect
+from rgc_lightning.training.inference import FIRST_COLUMNS, find_images, infer, write_predictions
 
 
 class Prediction(NamedTuple):

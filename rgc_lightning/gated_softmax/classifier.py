@@ -12,9 +12,9 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
-from rgc_lightning.callback.console import say
-from rgc_lightning.gated_softmax.layer import GatedSoftmax
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
+from rgc_lightning.output.console import say
 
 OptimizerName = Literal["adamw", "sgd", "lbfgs"]
 

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from rgc_lightning.gated_softmax.layer import GatedSoftmax
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

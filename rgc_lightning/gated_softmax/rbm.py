@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rgc_lightning.gated_softmax.factorize import factorize
-from rgc_lightning.gated_softmax.layer import GatedSoftmax
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
 _BATCH_SIZE = 32  # rows of each class in a step, and Gibbs chains for each class
 _BALANCING_ROWS = 5000

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from rgc_lightning.heads.errors import HeadInitError
+from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.heads.labels import Pull
 from rgc_lightning.heads.layers import Layer, classes_of, outputs_of
-from rgc_lightning.heads.ranks import Ranks
 
 _TOTALS = ("relabelled", "out_of_range", "above_one", "pairs", "same_class_pairs")
 _TOO_MANY_TO_VANISH = 16  # mixup may take the few rows of a rare class, by chance

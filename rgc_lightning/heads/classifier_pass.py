@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
+from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Solution, fit_head
 from rgc_lightning.heads.audit import LabelAudit
-from rgc_lightning.heads.errors import HeadInitError
 from rgc_lightning.heads.feature_pass import FeaturePass
 from rgc_lightning.heads.find import find_heads
 from rgc_lightning.heads.labels import class_indices, find_labels, is_one_against_rest, read_pull
 from rgc_lightning.heads.layers import Layer, classes_of, is_auxiliary, layers_of, outputs_of
 from rgc_lightning.heads.loaders import Batches
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.report import HeadReport
 from rgc_lightning.heads.trace import Batch, Runner, Trace, trace_to_layers, trace_to_loss
 from rgc_lightning.heads.trained import is_trained

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.gaussian import LinearHead, Solution
 from rgc_lightning.heads.classifier_pass import ClassifierPass
 from rgc_lightning.heads.detectors.detector_pass import DetectorPass
 from rgc_lightning.heads.detectors.find import Detector, find_detector
-from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.feature_pass import FeaturePass
 from rgc_lightning.heads.layers import check_model, classes_of, fit_outputs, is_within, layers_of, values_for
 from rgc_lightning.heads.loaders import Batches, private_batches
 from rgc_lightning.heads.norms import RunningStatistics, set_eval, training_norms
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.reference import reference_heads
 from rgc_lightning.heads.report import HeadReport
 from rgc_lightning.heads.sampling import UNKNOWN_RUN, RunLength, image_limit, row_limit

@@ -13,14 +13,14 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Solution
 from rgc_lightning.gaussian.folds import ImageFolds
-from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.layers import Layer, named_modules
 from rgc_lightning.heads.loaders import Batches, length_of
 from rgc_lightning.heads.norms import RunningStatistics
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.report import HeadReport
 from rgc_lightning.heads.trace import Runner, Trace
 

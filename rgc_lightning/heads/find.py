@@ -4,7 +4,7 @@ import difflib
 
 from torch import Tensor, nn
 
-from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
+from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.labels import check_range, read_pull
 from rgc_lightning.heads.layers import (
     Layer,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rgc_lightning.heads.errors import HeadInitError
+from rgc_lightning.capture.errors import HeadInitError
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _REMEDY = "Pass get_labels=, a function from a batch to its class indices."

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from rgc_lightning.gated_softmax.layer import GatedSoftmax
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
-from rgc_lightning.heads.errors import HeadInitError
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
 Layer = nn.Linear | nn.Conv2d | GatedSoftmax
 

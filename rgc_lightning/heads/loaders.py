@@ -20,7 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from rgc_lightning.heads.ranks import Ranks
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.heads.sampling import Selection, known_labels, select
 from rgc_lightning.heads.state import parts_of_data
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.gaussian.statistics import float64_device
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.state import device_of
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
-from rgc_lightning.heads.errors import HeadInitError
 from rgc_lightning.heads.layers import Layer, is_within, layers_of, named_modules, read_head
 
 _REMEDY = 'Pass reference=, the layer that the head replaced, or use calibration="auto".'

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rgc_lightning.gated_softmax.layer import GatedSoftmax
 from rgc_lightning.gaussian import FeatureSummary
 from rgc_lightning.gaussian.folds import ImageFolds
 from rgc_lightning.heads.layers import Layer, linear_part, read_head
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
 
 @torch.no_grad()

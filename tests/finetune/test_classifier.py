@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
-from rgc_lightning.finetune.curve import ValidationCurve
-from rgc_lightning.finetune.network import best_precision
+from rgc_lightning.training.curve import ValidationCurve
+from rgc_lightning.training.network import best_precision
 from tests.photos import photos
 from tests.toys import loader, trainer
 

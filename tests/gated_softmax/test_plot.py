@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rgc_lightning.gated_softmax import GatedSoftmax
+from rgc_lightning import GatedSoftmax
 from rgc_lightning.gated_softmax.plot import plot_filters
 
 

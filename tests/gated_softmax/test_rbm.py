@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rgc_lightning.gated_softmax import GatedSoftmax
+from rgc_lightning import GatedSoftmax
 from rgc_lightning.gated_softmax.factorize import factorize
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
 

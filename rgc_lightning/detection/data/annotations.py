@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rgc_lightning.finetune.data.listing import Listing, split_named_in, tidy
+from rgc_lightning.images.listing import Listing, split_named_in, tidy
 
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
 Size = tuple[int, int]  # width, height

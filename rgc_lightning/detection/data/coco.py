@@ -14,7 +14,7 @@ from rgc_lightning.detection.data.annotations import (
     declared_size,
     split_of_folder,
 )
-from rgc_lightning.finetune.data.listing import examples, split_named_in
+from rgc_lightning.images.listing import examples, split_named_in
 
 _SECTIONS = ("images", "annotations", "categories")
 

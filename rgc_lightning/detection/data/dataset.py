@@ -6,9 +6,9 @@ from torch import Tensor
 from rgc_lightning.detection.data.annotations import Box, BoxListing
 from rgc_lightning.detection.data.geometry import Fault, is_on_stored_pixels, place_boxes
 from rgc_lightning.detection.data.letterbox import Letterbox
-from rgc_lightning.finetune.data.cache import Scan
-from rgc_lightning.finetune.data.dataset import DecodedSet
-from rgc_lightning.finetune.data.listing import Sample
+from rgc_lightning.images.cache import Scan
+from rgc_lightning.images.dataset import DecodedSet
+from rgc_lightning.images.listing import Sample
 
 Boxes = dict[str, Tensor]
 Batch = tuple[list[Tensor], list[Boxes]]

@@ -9,7 +9,7 @@ from rgc_lightning.detection.data.annotations import Annotation, Annotations, Bo
 from rgc_lightning.detection.data.coco import read_coco, read_coco_file
 from rgc_lightning.detection.data.matching import match_images
 from rgc_lightning.detection.data.voc import read_voc
-from rgc_lightning.finetune.data.listing import (
+from rgc_lightning.images.listing import (
     SPLIT_NAMES,
     Sample,
     examples,

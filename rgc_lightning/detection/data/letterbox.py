@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from typing_extensions import override
 
-from rgc_lightning.finetune.data.decode import Decoded, Decoder, read_photo
+from rgc_lightning.images.decode import Decoded, Decoder, read_photo
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterator
 
 from rgc_lightning.detection.data.annotations import Annotation, split_of_folder
-from rgc_lightning.finetune.data.listing import examples, is_image, tidy
-from rgc_lightning.finetune.data.lookup import images_by_ending, with_forward_slashes
+from rgc_lightning.images.listing import examples, is_image, tidy
+from rgc_lightning.images.lookup import images_by_ending, with_forward_slashes
 
 _Fit = tuple[int, ...]
 

@@ -15,11 +15,11 @@ from rgc_lightning.detection.data.dataset import BoxSet
 from rgc_lightning.detection.data.geometry import Fault
 from rgc_lightning.detection.data.layouts import Format, list_boxes
 from rgc_lightning.detection.data.letterbox import Letterbox
-from rgc_lightning.finetune.data import summary
-from rgc_lightning.finetune.data.base import SplitDataModule
-from rgc_lightning.finetune.data.cache import Scan
-from rgc_lightning.finetune.data.listing import Sample, examples
-from rgc_lightning.finetune.spreadsheet import write_csv
+from rgc_lightning.images import summary
+from rgc_lightning.images.cache import Scan
+from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.images.listing import Sample, examples
+from rgc_lightning.output.spreadsheet import write_csv
 
 DEFAULT_IMAGE_SIZE = 800
 

@@ -13,8 +13,8 @@ from rgc_lightning.detection.data.annotations import (
     declared_size,
     split_of_folder,
 )
-from rgc_lightning.finetune.data.listing import SPLIT_NAMES, examples, is_image, tidy
-from rgc_lightning.finetune.data.lookup import with_forward_slashes
+from rgc_lightning.images.listing import SPLIT_NAMES, examples, is_image, tidy
+from rgc_lightning.images.lookup import with_forward_slashes
 
 _LIST = re.compile(r"(?P<folder>.*/|)ImageSets/(Main/)?(?P<name>\w+)\.txt", re.IGNORECASE)
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

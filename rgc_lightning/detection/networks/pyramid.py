@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
 
-from rgc_lightning.finetune.data.preprocessing import Preprocessing
-from rgc_lightning.finetune.network import outline
+from rgc_lightning.images.preprocessing import Preprocessing
+from rgc_lightning.training.network import outline
 
 _PADDING = 32  # torchvision pads a batch to a multiple of this
 

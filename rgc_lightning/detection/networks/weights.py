@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rgc_lightning.detection.networks.family import Blueprint, State
-from rgc_lightning.finetune.checkpoints import read_checkpoint
+from rgc_lightning.training.checkpoints import read_checkpoint
 
 
 def is_earlier_run(weights: str) -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.gaussian import LinearHead, Solution
 from rgc_lightning.gaussian.detection import fit_detector_head
 from rgc_lightning.gaussian.folds import ImageFolds
@@ -17,13 +19,11 @@ from rgc_lightning.heads.detectors.calls import run_until
 from rgc_lightning.heads.detectors.find import Detector
 from rgc_lightning.heads.detectors.rows import subsample
 from rgc_lightning.heads.detectors.trace import Predictions, trace_detector
-from rgc_lightning.heads.errors import HeadInitError, SkippedBatch
 from rgc_lightning.heads.feature_pass import FeaturePass
 from rgc_lightning.heads.layers import check_writable, outputs_of
 from rgc_lightning.heads.loaders import Batches
 from rgc_lightning.heads.loss import Backward
 from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.ranks import Ranks
 from rgc_lightning.heads.report import HeadReport
 from rgc_lightning.heads.trace import Runner, Trace
 from rgc_lightning.heads.trained import is_trained_detector

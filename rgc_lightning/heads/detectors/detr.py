@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.heads.detectors.adapter import DetectorAdapter
-from rgc_lightning.heads.errors import HeadInitError
 
 
 class DetrAdapter(DetectorAdapter, detects="transformers.DetrForObjectDetection"):

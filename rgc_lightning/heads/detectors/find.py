@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.heads.detectors import detr, torchvision  # noqa: F401  (defining an adapter registers it)
 from rgc_lightning.heads.detectors.adapter import DetectorAdapter, adapter_type
-from rgc_lightning.heads.errors import HeadInitError
 from rgc_lightning.heads.layers import is_weight_average, is_within, named_modules
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.heads.detectors.adapter import DetectorAdapter
 from rgc_lightning.heads.detectors.calls import run_until
-from rgc_lightning.heads.errors import HeadInitError
 
 
 class RCNNAdapter(DetectorAdapter, detects="torchvision.GeneralizedRCNN"):

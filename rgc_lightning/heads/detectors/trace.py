@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.heads.detectors.find import Detector
 from rgc_lightning.heads.detectors.rows import Grid, grid_of
-from rgc_lightning.heads.errors import HeadInitError
 from rgc_lightning.heads.trace import hooked
 
 

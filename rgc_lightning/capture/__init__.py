@@ -1,0 +1,1 @@
+"""Run someone else's model over their data, and leave no trace."""

@@ -1,0 +1,63 @@
+"""The processes that share a feature pass."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rgc_lightning.capture.errors import HeadInitError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Collectives over the default process group, which are trivial unless `distributed` and a group exists."""
+
+    def __init__(self, distributed: bool) -> None:
+        joined = distributed and dist.is_available() and dist.is_initialized()
+        self.size = dist.get_world_size() if joined else 1
+        self.index = dist.get_rank() if joined else 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        # NCCL reduces only CUDA tensors, and a model that is about to be sharded may still be on the CPU.
+        total = tensor.to(torch.device("cuda") if dist.get_backend() == "nccl" else tensor.device, copy=True)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and return all results. If it fails on one rank it fails on all, so none hangs."""
+        if self.size == 1:
+            return [work()]
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, (isinstance(error, HeadInitError), f"{type(error).__name__}: {error}")))
+            raise
+        outcomes: list[Any] = self.gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure:
+                is_refusal, message = failure
+                raise (HeadInitError if is_refusal else RuntimeError)(f"On rank {rank}, {message}")
+        return [result for result, _ in outcomes]
+
+    def own(self, work: Callable[[], T]) -> T:
+        """Like `each`, for a result that stays on its rank."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone and return its result on every rank."""
+        results: list[Any] = self.each(lambda: work() if self.index == 0 else None)
+        return results[0]

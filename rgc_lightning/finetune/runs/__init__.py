@@ -1,5 +1,0 @@
-"""`fit`, `validate` and `test` on LightningCLI, each in a folder of its own."""
-
-from rgc_lightning.finetune.runs.command import FineTuneCLI
-
-__all__ = ["FineTuneCLI"]

@@ -1,0 +1,1 @@
+"""From image files to cached pixels and splits, for any task."""

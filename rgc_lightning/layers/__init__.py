@@ -1,0 +1,1 @@
+"""Modules that users put in their own networks."""

@@ -1,0 +1,1 @@
+"""What the built-in models share: the base module, checkpoints, the optimiser and the validation curve."""

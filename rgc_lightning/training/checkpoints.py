@@ -1,0 +1,54 @@
+"""The checkpoint format, and reading and writing it."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from typing_extensions import override
+
+from rgc_lightning.output.atomic import replacing
+
+FORMAT_VERSION = 1
+METADATA_KEY = "rgc_lightning"
+CLASSIFIER = "rgc_lightning.finetune.ImageClassifier"
+
+
+def kind_of(checkpoint: dict[str, Any]) -> str | None:
+    """Return the import path of the built-in model that wrote `checkpoint`, itself or through a subclass."""
+    return checkpoint[METADATA_KEY].get("kind", CLASSIFIER) if METADATA_KEY in checkpoint else None
+
+
+def check_format(checkpoint: dict[str, Any]) -> None:
+    version = checkpoint.get(METADATA_KEY, {}).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format {version}, but this release stops at {FORMAT_VERSION}. Upgrade rgc-lightning."
+        )
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU without running any code in it. Tensors are read when they are used."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"The checkpoint {path} does not exist, or is not a file.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{path} is not a checkpoint of plain tensors, or is damaged.") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ValueError(f"{path} is not a Lightning checkpoint. Give bare weights to `fit` with --model.weights.")
+    check_format(checkpoint)
+    return checkpoint
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder, from where the move to another disk is a slow copy."""
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with replacing(Path(path)) as partial:
+            torch.save(checkpoint, partial)

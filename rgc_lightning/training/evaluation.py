@@ -1,0 +1,74 @@
+"""A model's result on each image of a validation or a test."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from rgc_lightning.capture.ranks import Ranks
+from rgc_lightning.images.dataset import DecodedSet
+from rgc_lightning.images.listing import Sample
+
+_Outcome = TypeVar("_Outcome")
+
+
+class Evaluation(Callback, ABC, Generic[_Outcome]):
+    """Keeps the outcome for each image of the latest validation or test, from all ranks, and reports on them."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[_Outcome] = []
+        self.unreadable: dict[str, str] = {}
+        self.class_names: list[str] = []
+        self.folder = Path()
+        self._kept: list[Any] = []
+
+    @abstractmethod
+    def _keep(self, outputs: Any, batch: Any) -> Any:
+        """Return what is needed of a step's outputs."""
+
+    @abstractmethod
+    def _rows(self, kept: list[Any]) -> Iterator[Any]:
+        """Yield what was kept, image by image, in a form that can be sent to other ranks."""
+
+    @abstractmethod
+    def _outcome(self, sample: Sample, row: Any) -> _Outcome: ...
+
+    @abstractmethod
+    def write_report(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def media(self) -> dict[str, Any]:
+        """Return charts and images for W&B."""
+
+    def figures(self) -> dict[str, float]:
+        """Return metrics beyond those that the model logs."""
+        return {}
+
+    @override
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        self._kept.append(self._keep(outputs, batch))
+
+    @override
+    def on_test_batch_end(self, *args: Any) -> None:
+        self.on_validation_batch_end(*args)
+
+    @override
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._collect(trainer, trainer.val_dataloaders, pl_module.class_names)
+
+    @override
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._collect(trainer, trainer.test_dataloaders, pl_module.class_names)
+
+    def _collect(self, trainer: Trainer, loader: Any, names: Any) -> None:
+        dataset: DecodedSet = loader.dataset
+        rows, self._kept = dict(zip(loader.sampler, self._rows(self._kept), strict=False)), []
+        for share in Ranks(trainer.world_size > 1).gather(rows):
+            rows = rows | share
+        self.folder, self.unreadable, self.class_names = dataset.folder, dataset.unreadable, names
+        self.outcomes = [self._outcome(dataset.samples[index], rows[index]) for index in sorted(rows)]

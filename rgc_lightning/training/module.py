@@ -1,0 +1,136 @@
+"""What the classifier and the detector share: checkpoints that rebuild them, and the schedule."""
+
+import inspect
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import nn
+from typing_extensions import override
+
+from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.images.provenance import Provenance
+from rgc_lightning.training.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, kind_of, read_checkpoint
+from rgc_lightning.training.curve import ValidationCurve
+from rgc_lightning.training.evaluation import Evaluation
+from rgc_lightning.training.optimization import OptimizerName, create_optimizer, warmup_cosine
+
+
+class FineTuneModule(LightningModule, ABC):
+    """A pretrained network that is built once the data has named the classes.
+
+    Attributes:
+        kind: The import path of the built-in model that this is, or derives from.
+        score: The validation metric by which checkpoints and arms are ranked; higher is better.
+        data_class: The data module that the commands pair it with.
+        evaluation_class: What writes the report of `validate` and `test`.
+        provenance: The data of a loaded checkpoint, which lets a data module repeat its split.
+    """
+
+    kind: ClassVar[str]
+    score: ClassVar[str]
+    data_class: ClassVar[type[SplitDataModule]]
+    evaluation_class: ClassVar[type[Evaluation]]
+
+    network: nn.Module
+    num_classes: int
+    class_names: list[str] | None
+    provenance: Provenance | None = None
+
+    @abstractmethod
+    def best_precision(self, device_type: str) -> str:
+        """Return the Trainer precision at which the network runs fastest."""
+
+    @abstractmethod
+    def _rebuilding_arguments(self) -> dict[str, Any]:
+        """Return the arguments to change, beside the classes and the weights, to rebuild with no download."""
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Return a checkpoint's model on the CPU, ready to predict. Nothing is downloaded, and no code in it runs."""
+        checkpoint, built_in = read_checkpoint(path), cls.kind.rpartition(".")[2]
+        if kind_of(checkpoint) != cls.kind:
+            raise ValueError(f"{path} is not the checkpoint of an {built_in}.")
+        arguments = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
+        arguments |= {"compile": False} if "compile" in arguments else {}
+        if cls.__name__ == built_in and (extra := arguments.keys() - inspect.signature(cls).parameters.keys()):
+            raise ValueError(f"{path} is of a subclass, which takes {sorted(extra)}. Use the script that trained it.")
+        model = cls(**arguments)
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"])
+        return model.eval()
+
+    @property
+    def label_names(self) -> list[str]:
+        """The class names, or the classes' numbers if only their count was given."""
+        return self.class_names or [str(index) for index in range(self.num_classes)]
+
+    @override
+    def configure_callbacks(self) -> list[Callback]:
+        present = {type(callback) for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
+        wanted = self._fit_callbacks() if self.trainer.state.fn == "fit" else []
+        return [callback for callback in wanted if type(callback) not in present]
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[METADATA_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "class_names": self.label_names,
+        }
+        rebuilt = {
+            "num_classes": self.num_classes,
+            "class_names": self.class_names,
+            "pretrained": False,
+            "weights": None,
+        }
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = dict(self.hparams) | rebuilt | self._rebuilding_arguments()
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_format(checkpoint)
+        saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["class_names"]
+        if saved and self.class_names and saved != self.class_names:
+            raise ValueError(
+                "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
+            )
+        self.provenance = Provenance.find(checkpoint)
+
+    def _fit_callbacks(self) -> list[Callback]:
+        return [ValidationCurve()]
+
+    def _attached_trainer(self) -> Trainer | None:
+        """Return None where `trainer` would raise, as when `load_from_checkpoint` configures the model."""
+        with suppress(RuntimeError):
+            return self.trainer
+        return None
+
+    def _attached_data(self) -> Any:
+        """Return the Trainer's data module if it is a `data_class`, whose classes must then suit the network."""
+        trainer = self._attached_trainer()
+        data = getattr(trainer, "datamodule", None)
+        if not isinstance(data, self.data_class):
+            if trainer and not hasattr(self, "network"):
+                raise ValueError(
+                    f"Pass `num_classes` to {type(self).__name__}, or fit it with the data module "
+                    f"{self.data_class.__name__}."
+                )
+            return None
+        if hasattr(self, "network") and data.num_classes != self.num_classes:
+            raise ValueError(f"The model has {self.num_classes} classes, but the data has {data.num_classes}.")
+        return data
+
+    def _planned_steps(self) -> float:
+        return self.trainer.estimated_stepping_batches if self.trainer.max_epochs != 0 else 0
+
+    def _scheduled(self, name: OptimizerName, groups: list[dict[str, Any]], clip: float | None) -> OptimizerLRScheduler:
+        optimizer = create_optimizer(name, groups, self.trainer.precision, clip)
+        schedule = warmup_cosine(optimizer, self._planned_steps(), self.hparams["warmup"])
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _log_scores(self, metrics: dict[str, Any], **options: Any) -> None:
+        # In a fit, `ValidationCurve` sends them to the loggers.
+        self.log_dict(metrics, prog_bar=True, logger=False if self.trainer.state.fn == "fit" else None, **options)
