@@ -51,7 +51,12 @@ class FineTuneModule(LightningModule, ABC):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Return a checkpoint's model on the CPU, ready to predict. Nothing is downloaded, and no code in it runs."""
-        checkpoint, built_in = read_checkpoint(path), cls.kind.rpartition(".")[2]
+        return cls.from_checkpoint(read_checkpoint(path), path)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        """Do what `load` does, with a `checkpoint` that was already read from `path`."""
+        built_in = cls.kind.rpartition(".")[2]
         if kind_of(checkpoint) != cls.kind:
             raise ValueError(f"{path} is not the checkpoint of an {built_in}.")
         arguments = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
