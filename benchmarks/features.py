@@ -3,8 +3,8 @@
 import timm
 import torch
 
+from rgc_lightning.devices import default_device
 from rgc_lightning.gaussian import FeatureSummary, FitOptions, LinearHead, fit_head
-from rgc_lightning.training.network import default_device
 
 DEVICE = default_device()
 PAPER = FitOptions(ridge=0.1, calibration="pretrained", priors="uniform")

@@ -16,10 +16,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
 from benchmarks.stock import StockClassifier, stock_loader
+from rgc_lightning.devices import default_device
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.finetune.predict import predict
 from rgc_lightning.training.inference import find_images
-from rgc_lightning.training.network import best_precision, default_device
 
 DEVICE = default_device()
 CLASSES = 102
@@ -39,7 +39,7 @@ def throughput(options):
     train, size, batch = options.data / "flowers102/train", options.size, options.batch_size
     for backbone in options.backbones:
         ours = ImageClassifier(backbone, CLASSES, image_size=size)
-        fastest, figures = best_precision(ours.network, DEVICE.type), {}
+        fastest, figures = ours.best_precision(DEVICE), {}
         with tempfile.TemporaryDirectory() as empty_cache:
             data = ImageDataModule(train, size, batch, val_fraction=0, cache_dir=empty_cache)
             seconds = {f"ours_{fastest}": epoch_seconds(ours, fastest, options.epochs, data)}
@@ -76,7 +76,7 @@ def accuracy(options, size=96, epochs=5):
         for name, found in scores.items():
             L.seed_everything(seed, verbose=False)
             module = ImageClassifier("resnet18", CLASSES, image_size=size, head_lr_multiplier=10)
-            precision = best_precision(module.network, DEVICE.type)
+            precision = module.best_precision(DEVICE)
             trainer = quiet_trainer(max_epochs=epochs, precision=precision, check_val_every_n_epoch=epochs)
             data = ImageDataModule(root, size, 32)
             if name == "fast_path":

@@ -1,11 +1,11 @@
 """Train and score an ImageClassifier as `rgc-lightning` would, without a run folder."""
 
 from benchmarks.measuring import quiet_trainer
-from rgc_lightning.training.network import best_precision, default_device
+from rgc_lightning.devices import default_device
 
 
 def trainer_for(model, **settings):
-    return quiet_trainer(precision=best_precision(model.outline, default_device().type), **settings)
+    return quiet_trainer(precision=model.best_precision(default_device()), **settings)
 
 
 def score(model, images, split):

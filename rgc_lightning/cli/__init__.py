@@ -60,8 +60,8 @@ def _predict(command: str, args: Sequence[str], classes: Classes) -> None:
     _import_libraries()
     from rgc_lightning.detection import ObjectDetector
     from rgc_lightning.detection import predict as detecting
+    from rgc_lightning.devices import default_device
     from rgc_lightning.finetune import predict as classifying
-    from rgc_lightning.training.network import default_device
 
     model = _load(options, classes).to("cpu" if options.pop("accelerator") == "cpu" else default_device())
     given = {name: value for name, value in options.items() if value is not None}

@@ -19,7 +19,7 @@ from rgc_lightning.detection.networks.torchvision import Torchvision
 from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
-from rgc_lightning.training.network import batch_norms, best_precision, outline
+from rgc_lightning.training.network import batch_norms, best_precision, meta_model
 
 _WIDTH_STEP = 64  # FCOS normalises its channels in 32 groups, each of which needs two values at the coarsest level
 
@@ -93,9 +93,9 @@ class ObjectDetector(FineTuneModule):
         return self._family.blueprint.image_size
 
     @override
-    def best_precision(self, device_type: str) -> str:
+    def best_precision(self, device: torch.device) -> str:
         backbone = self.hparams["backbone"]
-        return best_precision(outline(backbone, {}) if backbone else nn.Identity(), device_type)
+        return best_precision(meta_model(backbone, {}) if backbone else nn.Identity(), device)
 
     @override
     def configure_model(self) -> None:

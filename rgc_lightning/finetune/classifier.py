@@ -14,6 +14,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.devices import is_host
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.evaluation import ClassifierEvaluation
 from rgc_lightning.finetune.mixing import mix
@@ -98,22 +99,22 @@ class ImageClassifier(FineTuneModule):
         if optimizer not in optimization.WEIGHT_DECAY:
             raise ValueError(f'Expected `optimizer` to be "adamw" or "sgd", got {optimizer!r}.')
         self.class_names = class_names
-        self.preprocessing = Preprocessing.from_timm(self.outline.pretrained_cfg, image_size)
+        self.preprocessing = Preprocessing.from_timm(self.meta_model.pretrained_cfg, image_size)
         self.register_buffer("loss_weights", None, persistent=False)
         if count := len(class_names or ()) or num_classes:
             self._build(count)
 
     @cached_property
-    def outline(self) -> Any:
+    def meta_model(self) -> Any:
         """The backbone without weights. It is not a submodule."""
-        return networks.outline(self.hparams["backbone"], self.hparams["backbone_args"] or {})
+        return networks.meta_model(self.hparams["backbone"], self.hparams["backbone_args"] or {})
 
     def preprocessing_at(self, image_size: int | None) -> Preprocessing:
         return replace(self.preprocessing, size=image_size or self.preprocessing.size)
 
     @override
-    def best_precision(self, device_type: str) -> str:
-        return networks.best_precision(self.outline, device_type)
+    def best_precision(self, device: torch.device) -> str:
+        return networks.best_precision(self.meta_model, device)
 
     @override
     def configure_model(self) -> None:
@@ -122,7 +123,7 @@ class ImageClassifier(FineTuneModule):
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)
-        elif built_for != self.preprocessing.size and self.outline.pretrained_cfg.get("fixed_input_size"):
+        elif built_for != self.preprocessing.size and self.meta_model.pretrained_cfg.get("fixed_input_size"):
             raise ValueError(f"This backbone was built for {built_for} px images, not {self.preprocessing.size} px.")
         self.class_names = data.class_names
 
@@ -141,7 +142,7 @@ class ImageClassifier(FineTuneModule):
             settings["lr"] = optimization.default_learning_rate(self.network, name, batch_statistics)
         if settings["head_lr_multiplier"] is None:
             settings["head_lr_multiplier"] = optimization.default_head_multiplier(name, batch_statistics)
-        if trainer.strategy.root_device.type == "cpu" and trainer.precision.startswith("bf16"):
+        if is_host(trainer.strategy.root_device) and trainer.precision.startswith("bf16"):
             networks.unfuse_attention(self.network, self.preprocessing.size)
         decay = optimization.WEIGHT_DECAY[name] if settings["weight_decay"] is None else settings["weight_decay"]
         groups = optimization.parameter_groups(
@@ -202,8 +203,8 @@ class ImageClassifier(FineTuneModule):
     def _rebuilding_arguments(self) -> dict[str, Any]:
         rebuilt: dict[str, Any] = {"image_size": self.preprocessing.size}
         if ":" in self.hparams["backbone"]:  # the architecture is named in a hub's or a folder's configuration
-            arguments = timm.models.get_model_args(self.outline).items()
-            rebuilt["backbone"] = self.outline.pretrained_cfg["architecture"]
+            arguments = timm.models.get_model_args(self.meta_model).items()
+            rebuilt["backbone"] = self.meta_model.pretrained_cfg["architecture"]
             rebuilt["backbone_args"] = {
                 key: value for key, value in arguments if key not in ("num_classes", "img_size")
             }
@@ -217,7 +218,7 @@ class ImageClassifier(FineTuneModule):
     def _build(self, num_classes: int) -> None:
         settings, self.num_classes = self.hparams, num_classes
         arguments = {**(settings["backbone_args"] or {}), "num_classes": num_classes}
-        if self.outline.pretrained_cfg.get("fixed_input_size"):
+        if self.meta_model.pretrained_cfg.get("fixed_input_size"):
             arguments["img_size"] = self.preprocessing.size
         self.network = networks.create_network(
             settings["backbone"], settings["pretrained"], settings["weights"], arguments

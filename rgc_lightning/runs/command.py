@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import yaml
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from typing_extensions import override
 
 from rgc_lightning.callback import RGCHeadInit
+from rgc_lightning.devices import default_device
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.output.console import say
@@ -26,7 +28,6 @@ from rgc_lightning.training.checkpoints import METADATA_KEY, AtomicCheckpointIO,
 from rgc_lightning.training.curve import ValidationCurve
 from rgc_lightning.training.evaluation import Evaluation
 from rgc_lightning.training.module import FineTuneModule
-from rgc_lightning.training.network import default_device
 
 DEFAULT_EPOCHS = 10
 _TRAINER_DEFAULTS = {
@@ -237,7 +238,7 @@ class FineTuneCLI(LightningCLI):
         if not isinstance(self.model, FineTuneModule):
             return None
         accelerator = self.config.trainer.accelerator
-        return self.model.best_precision("cpu" if accelerator == "cpu" else default_device().type)
+        return self.model.best_precision(torch.device("cpu") if accelerator == "cpu" else default_device())
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -4,9 +4,10 @@ import math
 import time
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
+
+from rgc_lightning.devices import synchronize
 
 SECONDS = "time/seconds"
 
@@ -62,8 +63,7 @@ class ValidationCurve(Callback):
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if pl_module.device.type == "cuda":
-            torch.cuda.synchronize(pl_module.device)
+        synchronize(pl_module.device)
         self._seconds += time.perf_counter() - self._since
 
     @override

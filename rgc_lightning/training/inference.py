@@ -52,7 +52,7 @@ def infer(
     default it runs at the model's best precision.
     """
     expect("at least 1", batch_size=batch_size)
-    precision = precision or model.best_precision(model.device.type)
+    precision = precision or model.best_precision(model.device)
     if precision not in _AUTOCAST:
         raise ValueError(f"Expected a `precision` in {list(_AUTOCAST)}, got {precision!r}.")
     model.eval()

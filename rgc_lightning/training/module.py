@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
@@ -41,8 +42,8 @@ class FineTuneModule(LightningModule, ABC):
     provenance: Provenance | None = None
 
     @abstractmethod
-    def best_precision(self, device_type: str) -> str:
-        """Return the Trainer precision at which the network runs fastest."""
+    def best_precision(self, device: torch.device) -> str:
+        """Return the Trainer precision at which the network runs fastest on `device`."""
 
     @abstractmethod
     def _rebuilding_arguments(self) -> dict[str, Any]:

@@ -8,13 +8,14 @@ import timm
 import torch
 from torch import nn
 
+from rgc_lightning import devices
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
 from rgc_lightning.training.checkpoints import read_checkpoint
 
 _LARGEST_UNFUSED_SIZE = 256  # plain attention keeps its maps, whose memory grows as the fourth power of the side
 
 
-def outline(backbone: str, arguments: dict[str, Any]) -> nn.Module:
+def meta_model(backbone: str, arguments: dict[str, Any]) -> nn.Module:
     """Return the network without weights, to read its configuration and structure from."""
     if ":" not in backbone and not timm.is_model(backbone):
         close = difflib.get_close_matches(backbone, timm.list_models(), n=3)
@@ -84,15 +85,12 @@ def batch_norms(network: nn.Module) -> list[nn.Module]:
     return [module for module in network.modules() if getattr(module, "running_mean", None) is not None]
 
 
-def best_precision(network: nn.Module, device_type: str) -> str:
-    """Return the Trainer precision at which `network` runs fastest."""
-    if device_type == "cuda":
-        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    if device_type != "cpu" or not torch.cpu.get_capabilities().get("avx512_bf16"):
-        return "32-true"
-    # Mobile networks spend their time in depthwise convolutions and norms, where the casts cost more than they save.
+def best_precision(network: nn.Module, device: torch.device) -> str:
+    """Return the Trainer precision at which `network` runs fastest on `device`."""
+    # A CPU spends a mobile network's time in depthwise convolutions and norms, where casts cost more than they save.
     depthwise = any(isinstance(part, nn.Conv2d) and part.groups == part.in_channels for part in network.modules())
-    return "32-true" if depthwise and batch_norms(network) else "bf16-mixed"
+    is_mobile = depthwise and batch_norms(network)
+    return "32-true" if is_mobile and devices.is_host(device) else devices.best_precision(device)
 
 
 def unfuse_attention(network: nn.Module, image_size: int) -> None:
@@ -101,7 +99,3 @@ def unfuse_attention(network: nn.Module, image_size: int) -> None:
         for module in network.modules():
             if hasattr(module, "fused_attn"):
                 vars(module)["fused_attn"] = False
-
-
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

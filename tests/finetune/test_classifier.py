@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.training.curve import ValidationCurve
-from rgc_lightning.training.network import best_precision
 from tests.photos import photos
 from tests.toys import loader, trainer
 
@@ -143,8 +142,12 @@ def test_a_checkpoint_carries_all_it_needs(monkeypatch):
         torch.testing.assert_close(loaded.eval()(images), model.eval()(images))
 
 
-def test_mobile_networks_stay_in_float32_on_a_cpu():
-    assert best_precision(ImageClassifier("mobilenetv3_small_100").outline, "cpu") == "32-true"
+def test_mobile_networks_stay_in_float32_on_a_cpu_with_bf16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    chosen = [
+        ImageClassifier(name).best_precision(torch.device("cpu")) for name in ("mobilenetv3_small_100", "resnet18")
+    ]
+    assert chosen == ["32-true", "bf16-mixed"]
 
 
 def test_the_split_of_a_subclassed_data_module_is_remembered():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
 
 from rgc_lightning.images.preprocessing import Preprocessing
-from rgc_lightning.training.network import outline
+from rgc_lightning.training.network import meta_model
 
 _PADDING = 32  # torchvision pads a batch to a multiple of this
 
@@ -23,7 +23,7 @@ class TimmPyramid(nn.Module):
 
     def __init__(self, backbone: str, pretrained: bool, channels: int, two_stage: bool, image_size: int) -> None:
         super().__init__()
-        sketch: Any = outline(backbone, {"features_only": True})
+        sketch: Any = meta_model(backbone, {"features_only": True})
         reductions, widths = sketch.feature_info.reduction(), sketch.feature_info.channels()
         self._strides = (4, 8, 16, 32) if two_stage else (8, 16, 32)
         deepest_first = range(len(reductions) - 1, -1, -1)

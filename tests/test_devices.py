@@ -1,0 +1,58 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rgc_lightning import devices
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Install an nvidia-smi that lists these compute capabilities, and return the devices that CUDA is asked about."""
+
+    def install(*capabilities):
+        script, asked = Path("nvidia-smi"), []
+        script.write_text("#!/bin/sh\n" + "".join(f"echo {each}\n" for each in capabilities))
+        script.chmod(0o700)
+        monkeypatch.setenv("PATH", str(Path.cwd()))
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+        in_cudas_order = [(int(each), 0) for each in sorted(capabilities, reverse=True)]
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda device: asked.append(device) or in_cudas_order[device.index]
+        )
+        return asked
+
+    if sys.platform == "win32":
+        pytest.skip("needs a shell script")
+    return install
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(7.5, "16-mixed"), (8.0, "bf16-mixed"), (12.0, "bf16-mixed")])
+def test_precision_is_chosen_without_starting_cuda(gpus, capability, precision):
+    asked = gpus(capability, capability)
+    assert devices.best_precision(torch.device("cuda", 1)) == precision
+    assert asked == []
+
+
+def test_among_different_gpus_the_chosen_one_decides_the_precision(gpus):
+    gpus(7.5, 9.0)
+    assert [devices.best_precision(torch.device("cuda", index)) for index in (0, 1)] == ["bf16-mixed", "16-mixed"]
+
+
+def test_cuda_is_asked_if_there_is_no_nvidia_smi(gpus):
+    gpus(7.5)
+    Path("nvidia-smi").unlink()
+    assert devices.best_precision(torch.device("cuda", 0)) == "16-mixed"
+
+
+@pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_a_cpu_uses_bf16_only_if_it_has_the_instructions(monkeypatch, has_bf16, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    assert devices.best_precision(torch.device("cpu")) == precision
+    assert devices.best_precision(torch.device("mps")) == "32-true"
+
+
+def test_mps_has_no_float64_and_no_memory_of_its_own():
+    assert devices.float64_device("mps") == torch.device("cpu")
+    assert devices.free_memory(torch.device("mps")) == devices.free_memory(torch.device("cpu")) == 0
