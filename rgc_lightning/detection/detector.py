@@ -9,13 +9,14 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.detection.data.dataset import Batch, Boxes
+from rgc_lightning.detection.data.dataset import Boxes, DetectionBatch
 from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDataModule
 from rgc_lightning.detection.evaluation import DetectorEvaluation
 from rgc_lightning.detection.metrics import Result, mean_average_precision
 from rgc_lightning.detection.networks.detr import Detr
 from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
 from rgc_lightning.detection.networks.torchvision import Torchvision
+from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
@@ -93,6 +94,10 @@ class ObjectDetector(FineTuneModule):
         return self._family.blueprint.image_size
 
     @override
+    def input_spec(self) -> InputSpec:
+        return super().input_spec()._replace(longer_side=self.image_size)
+
+    @override
     def best_precision(self, device: torch.device) -> str:
         backbone = self.hparams["backbone"]
         return best_precision(meta_model(backbone, {}) if backbone else nn.Identity(), device)
@@ -145,23 +150,23 @@ class ObjectDetector(FineTuneModule):
         return self._family.detect(self.network, images)
 
     @override
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: DetectionBatch, batch_idx: int) -> Tensor:
         loss = self._family.loss(self.network, *batch)
         self.log("train/loss", loss, batch_size=len(batch[0]))
         return loss
 
     @override
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, list[Result]]:
+    def validation_step(self, batch: DetectionBatch, batch_idx: int) -> dict[str, list[Result]]:
         results = list(map(Result.of, self(batch[0]), batch[1]))
         self._results += results
         return {"results": results}
 
     @override
-    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, list[Result]]:
+    def test_step(self, batch: DetectionBatch, batch_idx: int) -> dict[str, list[Result]]:
         return self.validation_step(batch, batch_idx)
 
     @override
-    def predict_step(self, batch: Batch, batch_idx: int) -> list[Boxes]:
+    def predict_step(self, batch: DetectionBatch, batch_idx: int) -> list[Boxes]:
         return self(batch[0])
 
     @override

@@ -21,12 +21,12 @@ CONFIDENT = 0.5
 _DRAWN, _DRAWN_SIZE = 24, 640
 
 
-class Outcome(NamedTuple):
+class DetectorOutcome(NamedTuple):
     path: str
     result: Result
 
 
-class DetectorEvaluation(Evaluation[Outcome]):
+class DetectorEvaluation(Evaluation[DetectorOutcome]):
     """Reads the results that an `ObjectDetector`'s steps return."""
 
     @override
@@ -38,8 +38,8 @@ class DetectorEvaluation(Evaluation[Outcome]):
         return itertools.chain.from_iterable(kept)
 
     @override
-    def _outcome(self, sample: Sample, row: Result) -> Outcome:
-        return Outcome(sample.path, row)
+    def _outcome(self, sample: Sample, row: Result) -> DetectorOutcome:
+        return DetectorOutcome(sample.path, row)
 
     def drawings(self) -> list[tuple[str, Image.Image]]:
         """Return images from all over the split with their paths, each with at least as many detections as objects."""

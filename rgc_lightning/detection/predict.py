@@ -20,7 +20,7 @@ _DRAWN_SIZE = 1280
 _DRAWN_SUFFIX = ".boxes.jpg"  # added to the whole name, so that no drawing replaces an image or another's drawing
 
 
-class Prediction(NamedTuple):
+class BoxPrediction(NamedTuple):
     path: Path
     detections: list[Detection]  # the most confident first
     error: str | None
@@ -32,18 +32,18 @@ def predict(
     threshold: float = CONFIDENT,
     batch_size: int = 4,
     precision: str | None = None,
-) -> Iterator[Prediction]:
+) -> Iterator[BoxPrediction]:
     """Yield the detections of at least `threshold` in each of `paths`, in order."""
     expect("from 0 to 1", threshold=threshold)
     letterbox = Letterbox(model.image_size)
 
-    def detect(squares: Tensor, geometries: list[Any]) -> Iterator[list[Detection]]:
+    def detect(squares: Tensor, geometries: list[Any], batch_idx: int) -> Iterator[list[Detection]]:
         images, scales = zip(*map(letterbox.unpack, squares, geometries), strict=True)
-        for found, scale in zip(model(list(images)), scales, strict=True):
+        for found, scale in zip(model.predict_step((list(images), []), batch_idx), scales, strict=True):
             yield [each for each in as_detections(found, scale, model.label_names) if each.probability >= threshold]
 
     for path, detections, error in infer(model, paths, letterbox, detect, batch_size, precision):
-        yield Prediction(path, detections or [], error)
+        yield BoxPrediction(path, detections or [], error)
 
 
 def predict_to_csv(
@@ -63,7 +63,7 @@ def predict_to_csv(
         say(f"Drew the boxes in {drawings}.")
 
 
-def _drawn(prediction: Prediction, class_names: list[str], folder: Path, common: Path) -> Prediction:
+def _drawn(prediction: BoxPrediction, class_names: list[str], folder: Path, common: Path) -> BoxPrediction:
     path, detections, error = prediction
     if not error:
         with replacing(folder / path.parent.resolve().relative_to(common) / (path.name + _DRAWN_SUFFIX)) as partial:

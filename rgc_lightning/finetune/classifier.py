@@ -1,6 +1,6 @@
 """The LightningModule."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -19,11 +19,12 @@ from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.evaluation import ClassifierEvaluation
 from rgc_lightning.finetune.mixing import mix
 from rgc_lightning.images.preprocessing import Preprocessing
+from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training import network as networks
 from rgc_lightning.training import optimization
-from rgc_lightning.training.checkpoints import CLASSIFIER, METADATA_KEY
+from rgc_lightning.training.checkpoints import METADATA_KEY, check_format
 from rgc_lightning.training.ema import RampedAverage
 from rgc_lightning.training.module import FineTuneModule
 from rgc_lightning.training.optimization import OptimizerName
@@ -58,7 +59,7 @@ class ImageClassifier(FineTuneModule):
         compile: Run the backbone through `torch.compile`, which pays on long runs.
     """
 
-    kind = CLASSIFIER
+    kind = "rgc_lightning.finetune.ImageClassifier"
     score = "val/acc"
     data_class = ImageDataModule
     evaluation_class = ClassifierEvaluation
@@ -109,8 +110,9 @@ class ImageClassifier(FineTuneModule):
         """The backbone without weights. It is not a submodule."""
         return networks.meta_model(self.hparams["backbone"], self.hparams["backbone_args"] or {})
 
-    def preprocessing_at(self, image_size: int | None) -> Preprocessing:
-        return replace(self.preprocessing, size=image_size or self.preprocessing.size)
+    @override
+    def input_spec(self) -> InputSpec:
+        return super().input_spec()._replace(preprocessing=self.preprocessing)
 
     @override
     def best_precision(self, device: torch.device) -> str:
@@ -136,6 +138,8 @@ class ImageClassifier(FineTuneModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, trainer = self.hparams, self.trainer
         self.loss_weights = self._loss_weights()
+        for metric in (self.accuracy, self.mean_loss):
+            metric.reset()  # an earlier `validate` leaves inference tensors, which `fit` could not update
         name = settings["optimizer"]
         batch_statistics = bool(networks.batch_norms(self.network)) and not settings["freeze_bn"]
         if settings["lr"] is None:
@@ -212,8 +216,9 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
+        check_format(checkpoint)
         self.preprocessing = Preprocessing(**checkpoint[METADATA_KEY]["preprocessing"])
+        super().on_load_checkpoint(checkpoint)
 
     def _build(self, num_classes: int) -> None:
         settings, self.num_classes = self.hparams, num_classes

@@ -1,6 +1,7 @@
 """The classifier's data module."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,10 @@ class ImageDataModule(SplitDataModule[ImageSet]):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """That of the attached model's timm backbone, or else ImageNet's."""
-        module = self._module
-        if hasattr(module, "preprocessing_at"):
-            return module.preprocessing_at(self.image_size)
-        parts = () if module is None else module.modules()
+        """The model's, at `image_size`. A plain LightningModule gets that of its timm network, or else ImageNet's."""
+        if told := self.spec.preprocessing:
+            return replace(told, size=self.image_size or told.size)
+        parts = () if self._module is None else self._module.modules()
         config: Any = next((part.pretrained_cfg for part in parts if hasattr(part, "pretrained_cfg")), {})
         return Preprocessing.from_timm(config, self.image_size)
 

@@ -21,7 +21,7 @@ CONFUSION_MATRIX, WORST_MISTAKES = "report/confusion_matrix", "report/worst_mist
 _THUMBNAIL = 224
 
 
-class Outcome(NamedTuple):
+class ClassifierOutcome(NamedTuple):
     path: str
     label: str
     predicted: str
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     label_probability: float
 
 
-class ClassifierEvaluation(Evaluation[Outcome]):
+class ClassifierEvaluation(Evaluation[ClassifierOutcome]):
     """Reads the logits that an `ImageClassifier`'s steps return."""
 
     @override
@@ -43,9 +43,9 @@ class ClassifierEvaluation(Evaluation[Outcome]):
         return iter(torch.cat(kept).tolist())
 
     @override
-    def _outcome(self, sample: Sample, row: Any) -> Outcome:
+    def _outcome(self, sample: Sample, row: Any) -> ClassifierOutcome:
         predicted, *chances = row
-        return Outcome(sample.path, sample.label, self.class_names[int(predicted)], *chances)
+        return ClassifierOutcome(sample.path, sample.label, self.class_names[int(predicted)], *chances)
 
     @override
     def figures(self) -> dict[str, float]:
@@ -61,7 +61,7 @@ class ClassifierEvaluation(Evaluation[Outcome]):
         correct = torch.tensor([outcome.label == outcome.predicted for outcome in self.outcomes])
         return float(binary_calibration_error(confidence, correct.long(), n_bins=15))
 
-    def worst_mistakes(self, most: int = 48) -> list[tuple[Outcome, Image.Image]]:
+    def worst_mistakes(self, most: int = 48) -> list[tuple[ClassifierOutcome, Image.Image]]:
         wrong = [outcome for outcome in self.outcomes if outcome.label != outcome.predicted]
         worst = []
         for outcome in sorted(wrong, key=lambda outcome: outcome.label_probability)[:most]:
@@ -75,7 +75,7 @@ class ClassifierEvaluation(Evaluation[Outcome]):
         """Write predictions.csv, per_class.csv, confusions.csv and mistakes.html."""
         rows: list[Any] = [(*outcome, None) for outcome in self.outcomes]
         rows += [(path, None, None, None, None, reason) for path, reason in self.unreadable.items()]
-        write_csv(folder / "predictions.csv", [*Outcome._fields, "error"], rows)
+        write_csv(folder / "predictions.csv", [*ClassifierOutcome._fields, "error"], rows)
 
         pairs, images = self.confusions(), Counter(outcome.label for outcome in self.outcomes)
         recalls = [(label, count, pairs[label, label] / count) for label, count in images.items()]

@@ -12,10 +12,10 @@ from timm.models import save_for_hf
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.output.console import say
 
-Format = Literal["timm", "onnx", "both"]
+ExportFormat = Literal["timm", "onnx", "both"]
 
 
-def export(model: ImageClassifier, output: Path, format: Format = "timm", overwrite: bool = False) -> None:
+def export(model: ImageClassifier, output: Path, format: ExportFormat = "timm", overwrite: bool = False) -> None:
     """Write config.json and model.safetensors for timm, model.onnx, or both into the folder `output`."""
     targets = {"timm": ["config.json", "model.safetensors"], "onnx": ["model.onnx"]}
     formats = list(targets) if format == "both" else [format]

@@ -13,7 +13,7 @@ from rgc_lightning.ranges import expect
 from rgc_lightning.training.inference import FIRST_COLUMNS, find_images, infer, write_predictions
 
 
-class Prediction(NamedTuple):
+class LabelPrediction(NamedTuple):
     path: Path
     top: list[tuple[str, float]]  # class names with their probabilities, best first; empty if there is an error
     error: str | None
@@ -21,18 +21,18 @@ class Prediction(NamedTuple):
 
 def predict(
     model: ImageClassifier, paths: Sequence[Path], top_k: int = 3, batch_size: int = 32, precision: str | None = None
-) -> Iterator[Prediction]:
+) -> Iterator[LabelPrediction]:
     """Yield a prediction for each of `paths` in order, on the model's device and by default at its best precision."""
     expect("at least 1", top_k=top_k)
     names = model.label_names
 
-    def rank(pixels: Tensor, _: Any) -> Iterator[list[tuple[str, float]]]:
-        best = model(model.preprocessing.normalise(pixels)).float().softmax(1).topk(min(top_k, len(names)))
+    def rank(pixels: Tensor, _: Any, batch_idx: int) -> Iterator[list[tuple[str, float]]]:
+        best = model.predict_step(model.preprocessing.normalise(pixels), batch_idx).topk(min(top_k, len(names)))
         for chances, classes in zip(best.values.tolist(), best.indices.tolist(), strict=True):
             yield [(names[index], chance) for chance, index in zip(chances, classes, strict=True)]
 
     for path, top, error in infer(model, paths, View(model.preprocessing), rank, batch_size, precision):
-        yield Prediction(path, top or [], error)
+        yield LabelPrediction(path, top or [], error)
 
 
 def predict_to_csv(

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rgc_lightning.devices import send
+
 _LOG_STRETCH = math.log(4 / 3)
 
 
@@ -28,7 +30,7 @@ def draw_crops(aspects: Tensor, min_area: float, flip: bool) -> Tensor:
 def apply_crops(images: Tensor, crops: Tensor, size: int) -> Tensor:
     """Resample `images` [B, 3, H, W] to float32 [B, 3, size, size] through `crops`."""
     steps = (2 * torch.arange(size, device=images.device, dtype=torch.float32) + 1) / size - 1
-    crops = crops.to(images.device, non_blocking=True)
+    crops = send(crops, images.device)
     # Not `affine_grid`: its matrix product is the slowest part on a CPU, and autocast would round it to whole pixels.
     across, down = (crops[:, axis, axis, None] * steps + crops[:, axis, 2, None] for axis in (0, 1))
     grid = torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), -1)

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,24 +34,29 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rgc_lightning"
 
 
-def scan(paths: list[Path], decoder: Decoder, folder: Path, limit: int, in_use: Sequence[Path] = ()) -> Scan:
+def scan(paths: list[Path], decoder: Decoder, folder: Path, limit: int, in_use: Collection[Path] = ()) -> Scan:
     """Decode `paths`, unless `folder` holds them already. It keeps `limit` bytes at most, `in_use` first."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     size = len(paths) * decoder.side**2 * 3
     key = _key(paths, decoder)
     room = limit - sum(path.stat().st_size for path in in_use if path.exists())
     keep = size <= min(room, shutil.disk_usage(folder).free / 2)
-    with suppress(FileNotFoundError):
-        found = _load(folder, key, decoder)
-        # A failure may have had a passing cause, such as a missing extra or a network drive.
-        still_fail = all(retried.error for retried in decoder.decode_all([paths[index] for index in found.errors]))
-        if still_fail and (found.pixels is not None or not keep):
-            return found
+    for earlier in sorted(folder.glob(f"{key}*.pixels")):
+        with suppress(FileNotFoundError):
+            found = _load(earlier, decoder)
+            # A failure may have had a passing cause, such as a missing extra or a network drive.
+            retries = decoder.decode_all([paths[index] for index in found.errors])
+            if all(retried.error for retried in retries) and (found.pixels is not None or not keep):
+                return found
+            del found  # unmapped, so that Windows lets the file go
+            _remove(earlier)
 
     if keep:
         _make_room(folder, room - size, in_use)
+    # Always a new name: Windows cannot replace a file that this or another run has mapped.
+    target = folder / f"{key}-{uuid.uuid4().hex[:8]}.pixels"
     errors, geometries = {}, []
-    with replacing(folder / f"{key}.pixels") as partial, partial.open("wb") as file:
+    with replacing(target) as partial, partial.open("wb") as file:
         progress = tqdm(decoder.decode_all(paths), "Decoding", len(paths), leave=False, unit="image", disable=None)
         for index, (pixels, geometry, error) in enumerate(progress):
             if pixels is None:
@@ -59,9 +65,9 @@ def scan(paths: list[Path], decoder: Decoder, folder: Path, limit: int, in_use: 
             geometries.append(geometry)
             if keep:
                 file.write(pixels.tobytes())
-    with replacing(folder / f"{key}.scan") as partial:
+    with replacing(target.with_suffix(".scan")) as partial:
         partial.write_text(json.dumps({"errors": list(errors.items()), "geometries": geometries}))
-    return _load(folder, key, decoder)
+    return _load(target, decoder)
 
 
 def _key(paths: list[Path], decoder: Decoder) -> str:
@@ -77,18 +83,17 @@ def _key(paths: list[Path], decoder: Decoder) -> str:
     return f"images-{digest.hexdigest()[:32]}"
 
 
-def _load(folder: Path, key: str, decoder: Decoder) -> Scan:
-    found = json.loads((folder / f"{key}.scan").read_text())
-    path = folder / f"{key}.pixels"
+def _load(path: Path, decoder: Decoder) -> Scan:
+    found = json.loads(path.with_suffix(".scan").read_text())
     os.utime(path)
     shape = (len(found["geometries"]), decoder.side, decoder.side, 3)
     pixels = np.memmap(path, np.uint8, "r", shape=shape) if path.stat().st_size else None
     return Scan(dict(found["errors"]), found["geometries"], pixels, path)
 
 
-def _make_room(folder: Path, allowance: int, in_use: Sequence[Path]) -> None:
+def _make_room(folder: Path, allowance: int, in_use: Collection[Path]) -> None:
     """Drop the least recently used sets until those not `in_use` take `allowance` bytes at most."""
-    # Another process may be tidying too. Sets that are mapped stay readable after they are unlinked.
+    # Another process may be tidying too.
     with suppress(OSError):
         for partial in folder.glob(".images-*.partial"):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
@@ -97,5 +102,10 @@ def _make_room(folder: Path, allowance: int, in_use: Sequence[Path]) -> None:
         for path in sorted({*folder.glob("images-*.pixels")} - {*in_use}, key=lambda path: -path.stat().st_mtime):
             used += path.stat().st_size
             if used > allowance:
-                path.with_suffix(".scan").unlink(missing_ok=True)
-                path.unlink()
+                _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps a file that is mapped; elsewhere it stays readable once it is unlinked
+        path.unlink()
+        path.with_suffix(".scan").unlink()

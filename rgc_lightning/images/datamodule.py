@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, DistributedSampler
 from typing_extensions import override
 
@@ -19,8 +19,9 @@ from rgc_lightning.images import cache, summary
 from rgc_lightning.images.dataset import DecodedSet, EachRowOnce, already_batched
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.listing import Listing, Sample, examples, in_natural_order
+from rgc_lightning.images.partition import Partition
 from rgc_lightning.images.provenance import Provenance, digest
-from rgc_lightning.images.splits import choose_validation, with_validation
+from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
 from rgc_lightning.ranges import expect
@@ -53,11 +54,9 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         self.val_fraction, self.split_seed = val_fraction, split_seed
         self.cache_dir = cache.default_folder() if cache_dir is None else Path(cache_dir).expanduser()
         self.cache_gb = cache_gb
-        self._loaded: Provenance | None = None
-        self._recorded: Provenance | None = None
-        self._compared: tuple[Provenance, bool] | None = None
-        self._split: tuple[Provenance | None, list[Sample]] | None = None
-        self._sets: dict[tuple[Any, ...], _Set] = {}
+        self._told: tuple[LightningModule | None, InputSpec] = None, InputSpec()
+        self._resumed: Provenance | None = None
+        self._latest: Partition | None = None
 
     @abstractmethod
     def _list(self) -> Listing:
@@ -86,10 +85,20 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             raise FileNotFoundError(f"The data root {self.root} does not exist.")
         return self._list()
 
+    def configure(self, spec: InputSpec) -> None:
+        """Take the classes, the preprocessing and the split that a model needs. The built-in models call this."""
+        self._told = self._module, spec
+
+    @property
+    def spec(self) -> InputSpec:
+        """What `configure` was given, unless that was for another model than the Trainer's present one."""
+        model, spec = self._told
+        return spec if model is None or model is self._module else InputSpec()
+
     @property
     def class_names(self) -> list[str]:
-        """The attached model's class names if it has any, else the training split's. Labels are matched by name."""
-        if names := getattr(self._module, "class_names", None):
+        """The model's class names if it has any, else the training split's. Labels are matched by name."""
+        if names := self.spec.class_names:
             return names
         labels = self._count_labels([sample for sample in self.listing.samples if sample.split in (None, "train")])
         return in_natural_order({*labels, *self.listing.empty_classes})
@@ -101,18 +110,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     @property
     def samples(self) -> list[Sample]:
         """Every sample with its split: the data's own, a checkpoint's, or a new stratified one."""
-        if self._split is None or self._split[0] is not self._earlier:
-            self._split = self._earlier, self._make_split(self._earlier)
-        return self._split[1]
-
-    def _make_split(self, earlier: Provenance | None) -> list[Sample]:
-        samples = self.listing.samples
-        if any(sample.split == "val" for sample in samples):
-            return with_validation(samples, set())
-        if earlier and self._is_same_data(earlier):
-            return with_validation(samples, set(earlier.held_out))
-        candidates = [sample for sample in samples if sample.split != "test"]
-        return with_validation(samples, choose_validation(candidates, self.val_fraction, self.split_seed))
+        return self._partition.samples
 
     def fingerprint(self) -> str:
         """Return a digest of the files, their labels and their splits."""
@@ -122,21 +120,22 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def dataset(self, split: str) -> _Set:
         """Return the readable images of "train", "val" or "test", decoding them unless they are cached."""
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        decoder, names = self._decoder(split), self.class_names
-        key = split, decoder, device, *names
-        if key not in self._sets:
+        decoder, names, decoded = self._decoder(split), self.class_names, self._partition.decoded
+        key = split, self._is_fitting, decoder, device, *names
+        if key not in decoded:
             samples = self._samples_of(split)
             if unknown := in_natural_order(self._count_labels(samples).keys() - set(names)):
                 raise ValueError(f"The {split} images have classes that training does not: {examples(unknown)}.")
             paths = [self.listing.folder / sample.path for sample in samples]
-            in_use = [each.cache_file for each in self._sets.values()]
+            in_use = {each.cache_file for each in decoded.values()}
             scan = cache.scan(paths, decoder, self.cache_dir, int(self.cache_gb * 1e9), in_use)
-            self._sets[key] = self._create_set(split, samples, scan, device)
-            say("\n".join(self._describe(split, self._sets[key])))
-        if self._sets[key].unreadable and not len(self._sets[key]):
-            path, reason = next(iter(self._sets[key].unreadable.items()))
+            decoded[key] = self._create_set(split, samples, scan, device)
+            say("\n".join(self._describe(split, decoded[key])))
+        dataset = decoded[key]
+        if dataset.unreadable and not len(dataset):
+            path, reason = next(iter(dataset.unreadable.items()))
             raise ValueError(f"None of the {split} images can be read. The first is {path}: {reason}.")
-        return self._sets[key]
+        return dataset
 
     def write_split(self, folder: Path) -> None:
         """Write split.csv and, if training or validation leaves any file out, unreadable.csv."""
@@ -148,7 +147,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def prepare_data(self) -> None:
         for note in self.listing.notes:
             say(note)
-        if self.trainer is None or self.trainer.state.fn == "fit":
+        if self._is_fitting:
             self._check_trainable(self.dataset("train"))
             self.dataset("val")
 
@@ -176,18 +175,14 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._provenance._asdict()
+        return self._partition.provenance._asdict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._loaded is None or not self._loaded.is_recorded_in(state_dict):
-            self._sets, self._recorded, self._loaded = {}, None, Provenance.read(state_dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sets": {}}  # a spawned process maps the cache again rather than receiving a copy
+        self._resumed = Provenance.read(state_dict)
 
     @property
-    def _module(self) -> Any:
+    def _module(self) -> LightningModule | None:
         return self.trainer.lightning_module if self.trainer else None
 
     @property
@@ -195,28 +190,25 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         return (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
 
     @property
-    def _earlier(self) -> Provenance | None:
-        """What the checkpoint that is being resumed or scored, or that the model came from, was trained on."""
-        return self._loaded or getattr(self._module, "provenance", None)
+    def _is_fitting(self) -> bool:
+        return self.trainer is None or self.trainer.state.fn == "fit"
 
     @property
-    def _provenance(self) -> Provenance:
-        self._recorded = self._recorded or Provenance.of(self.root, self.listing, self.samples)
-        return self._recorded
-
-    def _is_same_data(self, earlier: Provenance) -> bool:
-        if self._compared is None or self._compared[0] is not earlier:  # the comparison reads the files
-            self._compared = earlier, earlier.was_split_from(self.root, self.listing)
-        return self._compared[1]
+    def _partition(self) -> Partition:
+        """The split of the checkpoint that is being resumed or scored, or that the model came from, or a new one."""
+        earlier = self._resumed or self.spec.provenance
+        if self._latest is None or not self._latest.follows(earlier):
+            self._latest = Partition(self.root, self.listing, earlier, self.val_fraction, self.split_seed)
+        return self._latest
 
     def _samples_of(self, split: str) -> list[Sample]:
-        given, earlier = {sample.split for sample in self.listing.samples}, self._earlier
-        if self.trainer is None or self.trainer.state.fn == "fit":
-            if self._loaded and not self._is_same_data(self._loaded):
+        given = {sample.split for sample in self.listing.samples}
+        if self._is_fitting:
+            if self._resumed and self._partition.is_other_data:
                 raise ValueError(
                     f"{self.root} does not hold the checkpoint's images. To start on new ones, use --model.weights."
                 )
-        elif earlier and given == {None} and not self._is_same_data(earlier):
+        elif given == {None} and self._partition.is_other_data:
             say("This is not the data that the checkpoint was split from, so all of it is scored.")
             return self.listing.samples
         if split == "test" and "test" not in given:
@@ -244,6 +236,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         if split == "train":
             yield from summary.classes_of(self.class_names, counts, self._unit)
         else:
-            trained_files = (self._earlier or self._provenance).count_trained(dataset.folder, dataset.samples)
+            trained_on = self._partition.earlier or self._partition.provenance
+            trained_files = trained_on.count_trained(dataset.folder, dataset.samples)
             yield from summary.leaks_into(dataset, self.samples, trained_files)
         yield from summary.left_out_of(dataset)

@@ -1,6 +1,7 @@
 """A data set that makes whole batches, ready on the device."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from rgc_lightning.devices import send
 from rgc_lightning.images.augment import apply_crops, draw_crops
 from rgc_lightning.images.cache import Scan
 from rgc_lightning.images.decode import Decoder, View
 from rgc_lightning.images.listing import Sample
-
-_GPU_SHARE = 0.25  # of the free memory; the rest is for the model's activations
-_UPLOAD_ROWS = 1024
 
 _Item = TypeVar("_Item")
 
@@ -23,7 +22,7 @@ _Item = TypeVar("_Item")
 class DecodedSet(Dataset[_Item]):
     """The readable ones of `samples`. A DataLoader over it needs `collate_fn=already_batched`.
 
-    Pixels come from the GPU if they fit there, else from the memory map, else from the files.
+    Pixels come from the device after `cache_on_device`, else from the memory map, else from the files.
     """
 
     def __init__(self, folder: Path, samples: list[Sample], decoder: Decoder, scan: Scan, device: torch.device) -> None:
@@ -33,10 +32,21 @@ class DecodedSet(Dataset[_Item]):
         self.is_cached, self.cache_file = scan.pixels is not None, scan.file
         self._rows = list(range(len(self.samples)))  # of each sample in the scan
         self._mapped = scan.pixels
-        self._uploaded = _upload(scan.pixels, device) if scan.pixels is not None and device.type == "cuda" else None
+        self._on_device: _DeviceCopy | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def cache_on_device(self, room: int) -> int:
+        """Keep the pixels on the device from now on, if they fit in `room` bytes. Return the bytes taken."""
+        if self._mapped is not None and self._mapped.nbytes <= room:
+            with suppress(torch.OutOfMemoryError):  # another process may have been quicker
+                self._on_device = _DeviceCopy(self._mapped, self.device)
+                return self._mapped.nbytes
+        return 0
+
+    def free_device_cache(self) -> None:
+        self._on_device = None
 
     def _leave_out(self, reasons: dict[str, str]) -> None:
         self.unreadable |= reasons
@@ -46,10 +56,11 @@ class DecodedSet(Dataset[_Item]):
     def _pixels(self, indices: list[int]) -> Tensor:
         """Return uint8 [B, 3, side, side] on the device."""
         rows = [self._rows[index] for index in indices]
-        if self._uploaded is not None:
-            pixels = self._uploaded[self._send(torch.tensor(rows))]
+        if self._on_device:
+            pixels = self._on_device.read(np.array(rows))
         else:
-            pixels = self._send(torch.from_numpy(self._decode(indices) if self._mapped is None else self._mapped[rows]))
+            on_host = self._decode(indices) if self._mapped is None else self._mapped[rows]
+            pixels = send(torch.from_numpy(on_host), self.device)
         return pixels.permute(0, 3, 1, 2)
 
     def _decode(self, indices: list[int]) -> np.ndarray:
@@ -59,11 +70,6 @@ class DecodedSet(Dataset[_Item]):
                 raise ValueError(f"{path} was readable when the run began, but is not now: {decoded.error}.")
             images.append(decoded.pixels)
         return np.stack(images)
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        if self.device.type != "cuda":
-            return tensor.to(self.device)
-        return tensor.pin_memory().to(self.device, non_blocking=True)
 
 
 class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
@@ -96,7 +102,7 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
         if self.view.whole:
             crops = draw_crops(self._aspects[indices], self._min_area, self._flip)
             images = apply_crops(images, crops, self.view.preprocessing.size)
-        return self.view.preprocessing.normalise(images), self._send(self.targets[indices])
+        return self.view.preprocessing.normalise(images), send(self.targets[indices], self.device)
 
 
 def already_batched(batch: Any) -> Any:
@@ -117,10 +123,18 @@ class EachRowOnce(DistributedSampler[int]):
         return range(self.rank, len(self.dataset), self.num_replicas) or range(1)  # type: ignore[arg-type]
 
 
-def _upload(pixels: np.ndarray, device: torch.device) -> Tensor | None:
-    if pixels.nbytes > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
-        return None
-    uploaded = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
-    for start in range(0, len(pixels), _UPLOAD_ROWS):
-        uploaded[start : start + _UPLOAD_ROWS] = torch.tensor(pixels[start : start + _UPLOAD_ROWS])
-    return uploaded
+class _DeviceCopy:
+    """A copy of a memory map on a device. Rows are copied when first read, so a short run uploads only what it uses."""
+
+    def __init__(self, mapped: np.ndarray, device: torch.device) -> None:
+        self._mapped, self._is_copied = mapped, np.zeros(len(mapped), bool)
+        self._copy = torch.empty(mapped.shape, dtype=torch.uint8, device=device)
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        if len(new := rows[~self._is_copied[rows]]):
+            self._copy[self._send(new)] = self._send(self._mapped[new])
+            self._is_copied[new] = True
+        return self._copy[self._send(rows)]
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return send(torch.from_numpy(array), self._copy.device)

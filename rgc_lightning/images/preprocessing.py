@@ -7,6 +7,8 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
+from rgc_lightning.devices import send
+
 # Backbones pretrained on larger images, such as DINOv2 at 518 px, fine-tune well at 224 in a fraction of the time.
 _LARGEST_DEFAULT_SIZE = 384
 
@@ -38,5 +40,5 @@ class Preprocessing:
     def normalise(self, images: Tensor) -> Tensor:
         """Take `images` [B, 3, H, W] from 0-255 to the backbone's range, as channels-last float32."""
         constants = torch.tensor([self.mean, self.std], dtype=torch.float32) * 255
-        mean, std = constants.to(images.device, non_blocking=True)[:, :, None, None]
+        mean, std = send(constants, images.device)[:, :, None, None]
         return images.to(torch.float32, memory_format=torch.channels_last, copy=True).sub_(mean).div_(std)

@@ -1,6 +1,9 @@
 """The checkpoint format, and reading and writing it."""
 
 import pickle
+import platform
+import struct
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,12 @@ from rgc_lightning.output.atomic import replacing
 
 FORMAT_VERSION = 1
 METADATA_KEY = "rgc_lightning"
-CLASSIFIER = "rgc_lightning.finetune.ImageClassifier"
+_UNSTATED_KIND = "rgc_lightning.finetune.ImageClassifier"  # format 1 may leave `kind` out
 
 
 def kind_of(checkpoint: dict[str, Any]) -> str | None:
     """Return the import path of the built-in model that wrote `checkpoint`, itself or through a subclass."""
-    return checkpoint[METADATA_KEY].get("kind", CLASSIFIER) if METADATA_KEY in checkpoint else None
+    return checkpoint[METADATA_KEY].get("kind", _UNSTATED_KIND) if METADATA_KEY in checkpoint else None
 
 
 def check_format(checkpoint: dict[str, Any]) -> None:
@@ -28,14 +31,20 @@ def check_format(checkpoint: dict[str, Any]) -> None:
         )
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Load a checkpoint onto the CPU without running any code in it. Tensors are read when they are used."""
+def read_tensors(path: str | Path) -> Any:
+    """Load a torch file onto the CPU without running any code in it."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"The checkpoint {path} does not exist, or is not a file.")
+    # Mapped tensors are read only when used. But Windows cannot replace a mapped file, as a resume does with last.ckpt.
+    mmap = platform.system() != "Windows" and zipfile.is_zipfile(path)
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (RuntimeError, OSError, EOFError, LookupError, ValueError, struct.error, pickle.UnpicklingError) as error:
         raise ValueError(f"{path} is not a checkpoint of plain tensors, or is damaged.") from error
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    checkpoint = read_tensors(path)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"{path} is not a Lightning checkpoint. Give bare weights to `fit` with --model.weights.")
     check_format(checkpoint)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from rgc_lightning.devices import send
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.listing import examples, is_image, visible_files
 from rgc_lightning.output.console import say
@@ -42,14 +43,14 @@ def infer(
     model: FineTuneModule,
     paths: Sequence[Path],
     decoder: Decoder,
-    step: Callable[[Tensor, list[Any]], Iterable[_Result]],
+    step: Callable[[Tensor, list[Any], int], Iterable[_Result]],
     batch_size: int,
     precision: str | None,
 ) -> Iterator[tuple[Path, _Result | None, str | None]]:
     """Yield each of `paths` in order with its result or its error.
 
-    `step` takes uint8 [B, 3, side, side] on the model's device, and their geometries, to a result for each image. By
-    default it runs at the model's best precision.
+    `step` takes uint8 [B, 3, side, side] on the model's device, their geometries and the batch's index to a result for
+    each image. By default it runs at the model's best precision.
     """
     expect("at least 1", batch_size=batch_size)
     precision = precision or model.best_precision(model.device)
@@ -57,12 +58,13 @@ def infer(
         raise ValueError(f"Expected a `precision` in {list(_AUTOCAST)}, got {precision!r}.")
     model.eval()
     dtype, decoded = _AUTOCAST[precision], zip(paths, decoder.decode_all(paths), strict=True)
-    while batch := list(itertools.islice(decoded, batch_size)):
+    for batch_idx, batch in enumerate(iter(lambda: list(itertools.islice(decoded, batch_size)), [])):
         results: Iterator[_Result] = iter(())
         if readable := [image.pixels for _, image in batch if image.pixels is not None]:
-            pixels = torch.from_numpy(np.stack(readable)).to(model.device).permute(0, 3, 1, 2)
+            pixels = send(torch.from_numpy(np.stack(readable)), model.device).permute(0, 3, 1, 2)
+            geometries = [image.geometry for _, image in batch if image.pixels is not None]
             with torch.inference_mode(), torch.autocast(model.device.type, dtype, enabled=dtype is not None):
-                results = iter(list(step(pixels, [image.geometry for _, image in batch if image.pixels is not None])))
+                results = iter(list(step(pixels, geometries, batch_idx)))
         for path, image in batch:
             yield path, None if image.pixels is None else next(results), image.error
 

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,8 +15,10 @@ from typing_extensions import override
 
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.provenance import Provenance
+from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.training.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, kind_of, read_checkpoint
 from rgc_lightning.training.curve import ValidationCurve
+from rgc_lightning.training.device_cache import DeviceCache
 from rgc_lightning.training.evaluation import Evaluation
 from rgc_lightning.training.optimization import OptimizerName, create_optimizer, warmup_cosine
 
@@ -49,6 +52,10 @@ class FineTuneModule(LightningModule, ABC):
     def _rebuilding_arguments(self) -> dict[str, Any]:
         """Return the arguments to change, beside the classes and the weights, to rebuild with no download."""
 
+    def input_spec(self) -> InputSpec:
+        """Return what the model needs of its data module."""
+        return InputSpec(self.class_names, provenance=self.provenance)
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Return a checkpoint's model on the CPU, ready to predict. Nothing is downloaded, and no code in it runs."""
@@ -76,6 +83,7 @@ class FineTuneModule(LightningModule, ABC):
 
     @override
     def configure_callbacks(self) -> list[Callback]:
+        self._configure_data()  # here, because no other hook of the model runs before the data module decodes
         present = {type(callback) for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
         wanted = self._fit_callbacks() if self.trainer.state.fn == "fit" else []
         return [callback for callback in wanted if type(callback) not in present]
@@ -104,9 +112,17 @@ class FineTuneModule(LightningModule, ABC):
                 "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
             )
         self.provenance = Provenance.find(checkpoint)
+        self._configure_data()
+
+    @override
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, DeviceCache):
+                optimizer_closure = partial(callback.run, optimizer_closure)
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
 
     def _fit_callbacks(self) -> list[Callback]:
-        return [ValidationCurve()]
+        return [ValidationCurve(), DeviceCache()]
 
     def _attached_trainer(self) -> Trainer | None:
         """Return None where `trainer` would raise, as when `load_from_checkpoint` configures the model."""
@@ -114,12 +130,18 @@ class FineTuneModule(LightningModule, ABC):
             return self.trainer
         return None
 
+    def _configure_data(self) -> Any:
+        """Give the Trainer's data module the model's `input_spec`, and return that data module if it takes one."""
+        data = getattr(self._attached_trainer(), "datamodule", None)
+        if not isinstance(data, self.data_class):
+            return None
+        data.configure(self.input_spec())
+        return data
+
     def _attached_data(self) -> Any:
         """Return the Trainer's data module if it is a `data_class`, whose classes must then suit the network."""
-        trainer = self._attached_trainer()
-        data = getattr(trainer, "datamodule", None)
-        if not isinstance(data, self.data_class):
-            if trainer and not hasattr(self, "network"):
+        if (data := self._configure_data()) is None:
+            if self._attached_trainer() and not hasattr(self, "network"):
                 raise ValueError(
                     f"Pass `num_classes` to {type(self).__name__}, or fit it with the data module "
                     f"{self.data_class.__name__}."

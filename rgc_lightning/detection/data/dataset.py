@@ -6,12 +6,13 @@ from torch import Tensor
 from rgc_lightning.detection.data.annotations import Box, BoxListing
 from rgc_lightning.detection.data.geometry import Fault, is_on_stored_pixels, place_boxes
 from rgc_lightning.detection.data.letterbox import Letterbox
+from rgc_lightning.devices import send
 from rgc_lightning.images.cache import Scan
 from rgc_lightning.images.dataset import DecodedSet
 from rgc_lightning.images.listing import Sample
 
 Boxes = dict[str, Tensor]
-Batch = tuple[list[Tensor], list[Boxes]]
+DetectionBatch = tuple[list[Tensor], list[Boxes]]
 
 
 class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
@@ -67,7 +68,7 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
         images, targets = self.__getitems__([index])
         return images[0], targets[0]
 
-    def __getitems__(self, indices: list[int]) -> Batch:
+    def __getitems__(self, indices: list[int]) -> DetectionBatch:
         images, targets = [], []
         for square, index in zip(self._pixels(indices), indices, strict=True):
             path = self.samples[index].path
@@ -81,5 +82,5 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
             ignored = torch.tensor([box.ignored for box in boxes], dtype=torch.int64)
             target = {"boxes": corners, "labels": labels, "iscrowd": ignored, "scale": scale}
             images.append(image)
-            targets.append({name: self._send(value) for name, value in target.items()})
+            targets.append({name: send(value, self.device) for name, value in target.items()})
         return images, targets

@@ -63,7 +63,7 @@ class DetectionDataModule(SplitDataModule[BoxSet]):
 
     @property
     def longer_side(self) -> int:
-        return self.image_size or getattr(self._module, "image_size", DEFAULT_IMAGE_SIZE)
+        return self.image_size or self.spec.longer_side or DEFAULT_IMAGE_SIZE
 
     @override
     def fingerprint(self) -> str:

@@ -1,13 +1,10 @@
 """Weights to start from that are in a local file."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rgc_lightning.detection.networks.family import Blueprint, State
-from rgc_lightning.training.checkpoints import read_checkpoint
+from rgc_lightning.training.checkpoints import read_checkpoint, read_tensors
 
 
 def is_earlier_run(weights: str) -> bool:
@@ -28,10 +25,7 @@ def read_earlier_run(weights: str, blueprint: Blueprint) -> tuple[State, dict[st
 
 
 def read_state_dict(weights: str) -> State:
-    try:
-        state = torch.load(Path(weights).expanduser(), map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{weights} is not a file of plain tensors, or is damaged.") from error
+    state = read_tensors(Path(weights).expanduser())
     if not isinstance(state, dict):
         raise ValueError(f"{weights} holds a {type(state).__name__}, not a state dict.")
     return state
