@@ -20,6 +20,7 @@ from benchmarks.measuring import quiet_trainer, record, recorded
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.compare.arms import ARMS, TITLES
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
+from rgc_lightning.runs.settings import nest
 from rgc_lightning.training.curve import SECONDS, ValidationCurve
 
 PLOT = Path(__file__).parents[1] / "docs/images/detection.png"
@@ -76,7 +77,7 @@ def train(data, cell, arm, lr, scored_steps, **rgc):
     """Return a run's mAP@0.5 on the test split against steps and seconds, and its last on the validation split."""
     L.seed_everything(0, verbose=False)
     steps = scored_steps[-1]
-    model, curve = ObjectDetector(**cell.model, lr=lr, **ARMS[arm]["model"]), ValidationCurve()
+    model, curve = ObjectDetector(**cell.model, lr=lr, **nest(ARMS[arm])["model"]), ValidationCurve()
     images = SwappedSplits(data / "bccd", image_size=cell.image_size, batch_size=BATCH)
     trainer = quiet_trainer(
         callbacks=[curve, ScoreAt(scored_steps), *([RGCHeadInit(**rgc)] if arm == "rgc" else [])],

@@ -1,4 +1,3 @@
 # The paper's baseline: a random head with 10 times the backbone's learning rate.
-init: rand
-model:
-  head_lr_multiplier: 10.0
+# The same as `--preset rand`; add --print_config to see the values.
+preset: rand

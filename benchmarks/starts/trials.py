@@ -13,8 +13,8 @@ from benchmarks.measuring import RESULTS, hardware, now
 from benchmarks.splits import images_of
 from benchmarks.training import score, trainer_for
 from rgc_lightning import RGCHeadInit
-from rgc_lightning.compare.arms import ARMS
 from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.runs.settings import PRESETS, nest
 
 TRIALS = RESULTS / "starts.csv"
 # The head's multiplier, and the callback's options if there is a callback.
@@ -23,7 +23,7 @@ STARTS = {
     "rand10": (10, None),
     "rand100": (100, None),
     "probe": (1, {"solver": "logistic", "calibration": "predictive", "norm_stats": "running"}),
-    "paper": (1, ARMS["paper"]["rgc"]),
+    "paper": (1, nest(PRESETS["paper"])["rgc"]),
     "rgc": (None, {}),
 }
 

@@ -15,7 +15,7 @@ from benchmarks.splits import DATASETS, VAL_FRACTION, images_of, root_of
 from benchmarks.starts.grid import BACKBONES, ON_GPU, climb_rates
 from benchmarks.stock import StockClassifier, stock_loader
 from benchmarks.training import score
-from rgc_lightning.runs import FineTuneCLI
+from rgc_lightning.runs.run import Run
 from rgc_lightning.training.curve import SECONDS
 
 EPOCHS, BATCH = 10, 64
@@ -64,12 +64,12 @@ def ours(case, data, dataset, backbone, size, init, target):
         return
     with tempfile.TemporaryDirectory() as scratch:  # with an empty cache, so that decoding counts
         settings = {"data.root": root_of(data, dataset), "data.val_fraction": VAL_FRACTION, "data.image_size": size}
-        settings |= {"model.backbone": backbone, "init": init, "trainer.enable_progress_bar": "false"}
+        settings |= {"model.backbone": backbone, "init": init, "trainer.enable_progress_bar": False}
         settings |= {"data.cache_dir": f"{scratch}/cache", "trainer.default_root_dir": scratch}
         started = now()
-        command = FineTuneCLI("fit", [f"--{name}={value}" for name, value in settings.items()])
+        command = Run(settings)
         command.trainer.callbacks.insert(0, stop := StopAt(target))
-        command.run()
+        command.execute()
         point = command.curve.points[-1]
         record(
             "wall_clock",

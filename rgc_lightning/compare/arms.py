@@ -1,24 +1,14 @@
 """What each arm changes in the settings of `fit`."""
 
-from typing import Any
+from rgc_lightning.runs.settings import PRESETS, Settings
 
 BASELINE = "rand"
 
-ARMS: dict[str, dict[str, Any]] = {
-    "rand": {"init": "rand", "model": {"head_lr_multiplier": 10.0}},
-    "rgc": {"init": "rgc", "model": {"head_lr_multiplier": None}},
-    "paper": {
-        "init": "rgc",
-        "model": {"head_lr_multiplier": 1.0},
-        "rgc": {
-            "ridge": 0.1,
-            "calibration": "pretrained",
-            "priors": "uniform",
-            "norm_stats": "running",
-            "max_samples": None,
-        },
-    },
-    "probe": {"init": "rand", "model": {"freeze_backbone": True, "head_lr_multiplier": 10.0}},
+ARMS: dict[str, Settings] = {
+    "rand": PRESETS["rand"],
+    "rgc": {"init": "rgc", "model.head_lr_multiplier": None},
+    "paper": PRESETS["paper"],
+    "probe": PRESETS["rand"] | {"model.freeze_backbone": True},
 }
 TITLES = {"rand": "RAND", "rgc": "RGC", "paper": "RGC (paper)", "probe": "Linear probe"}
 

@@ -7,6 +7,7 @@ from rgc_lightning.compare.arms import arm_name
 from rgc_lightning.compare.measures import ACCURACY, Measure
 from rgc_lightning.compare.results import Summary
 from rgc_lightning.runs import tracking
+from rgc_lightning.runs.settings import DEFAULT_PROJECT
 from rgc_lightning.training.curve import SECONDS
 
 _AXES = {"trainer/global_step": "steps", SECONDS: "seconds"}
@@ -62,7 +63,7 @@ def save_dashboard(project: str | None = None, measure: Measure = ACCURACY) -> s
         raise PermissionError("W&B has no login, or is offline. Run `wandb login` and try again; no run is affected.")
     import wandb
 
-    entity, _, name = (project or tracking.DEFAULT_PROJECT).rpartition("/")
+    entity, _, name = (project or DEFAULT_PROJECT).rpartition("/")
     return build_workspace(entity or wandb.Api().default_entity or "", name, measure).save().url
 
 

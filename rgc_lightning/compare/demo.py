@@ -1,6 +1,5 @@
 """`demo`: a study on the bundled sample."""
 
-import json
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -10,11 +9,16 @@ import numpy as np
 from PIL import Image
 
 from rgc_lightning.compare.study import compare
-from rgc_lightning.runs.folder import DEFAULT_ROOT, new_folder
+from rgc_lightning.runs.folder import new_folder
+from rgc_lightning.runs.settings import DEFAULT_ROOT, Settings
 
 _SETTINGS = {
-    "data": {"image_size": 64, "batch_size": 32, "min_crop_area": 0.8},
-    "trainer": {"max_epochs": 2, "val_check_interval": 0.25, "enable_progress_bar": False},
+    "data.image_size": 64,
+    "data.batch_size": 32,
+    "data.min_crop_area": 0.8,
+    "trainer.max_epochs": 2,
+    "trainer.val_check_interval": 0.25,
+    "trainer.enable_progress_bar": False,
 }
 
 
@@ -30,11 +34,8 @@ def unpack_sample(folder: Path) -> None:
                     Image.fromarray(image).save(path)
 
 
-def demo(fit_args: Sequence[str], output: Path | None = None, seeds: Sequence[int] | None = None, **study: Any) -> Path:
+def demo(settings: Settings, output: Path | None = None, seeds: Sequence[int] | None = None, **study: Any) -> Path:
     """Run `compare` on 1,000 training and 1,000 validation images of Fashion-MNIST."""
-    if any(arg.startswith("--data.root") for arg in fit_args):
-        raise ValueError("The demo runs on its own sample. For your data, use `rgc-lightning compare`.")
-    output = output or new_folder(DEFAULT_ROOT, "demo")
+    output = output or new_folder(Path(DEFAULT_ROOT), "demo")
     unpack_sample(output / "fashion-mnist")
-    args = ["--config", json.dumps(_SETTINGS), "--data.root", str(output / "fashion-mnist"), *fit_args]
-    return compare(args, output, seeds or (0, 1), **study)
+    return compare(_SETTINGS | settings | {"data.root": output / "fashion-mnist"}, output, seeds or (0, 1), **study)

@@ -13,7 +13,7 @@ from rgc_lightning.compare.measures import Measure
 from rgc_lightning.compare.results import ArmRuns, Summary, verdict
 from rgc_lightning.output.pages import write_page
 from rgc_lightning.output.spreadsheet import write_csv
-from rgc_lightning.runs.classes import arguments_of
+from rgc_lightning.runs.settings import nest
 from rgc_lightning.training.curve import SECONDS
 
 _COLOURS = {"rand": "#d55e00", "rgc": "#0072b2", "paper": "#009e73", "probe": "#7f7f7f"}
@@ -90,13 +90,13 @@ def write_report(
     write_page(
         folder / "report.html",
         "compare/report.html.jinja",
-        title=f"RAND against RGC on {Path(arguments_of(settings['data'])['root']).name}",
+        title=f"RAND against RGC on {Path(settings['data.root']).name}",
         verdict=verdict(summaries, measure),
         score=measure.curves[measure.score],
         table=table(summaries),
         seeds=summaries[0].seeds,
         tuned=summaries[0].lr is not None,
         drawing=drawing.getvalue()[drawing.getvalue().index("<svg") :],
-        settings=yaml.safe_dump({key: settings[key] for key in ("model", "data", "rgc")}, allow_unicode=True),
+        settings=yaml.safe_dump({key: nest(settings)[key] for key in ("model", "data", "rgc")}, allow_unicode=True),
     )
     return folder / "report.html"

@@ -1,5 +1,1 @@
-"""`fit`, `validate` and `test` on LightningCLI, each in a folder of its own."""
-
-from rgc_lightning.runs.command import FineTuneCLI
-
-__all__ = ["FineTuneCLI"]
+"""A run, built from settings: its folder, resuming and tracking. `settings` and `schema` import without torch."""

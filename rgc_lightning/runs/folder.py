@@ -15,14 +15,15 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
+from rgc_lightning.devices import is_host
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.output.atomic import replacing
+from rgc_lightning.runs.settings import DEFAULT_ROOT
 from rgc_lightning.training.curve import ValidationCurve
 from rgc_lightning.training.module import FineTuneModule
 
 BEST, LAST, CONFIG, METRICS = "best.ckpt", "last.ckpt", "config.yaml", "metrics.json"
-DEFAULT_ROOT = Path("runs")
 
 
 def new_folder(root: Path, command: str) -> Path:
@@ -40,12 +41,13 @@ def new_folder(root: Path, command: str) -> Path:
     return folder
 
 
-def find_checkpoint(name: str, root: Path, default: str) -> Path:
+def find_checkpoint(name: str, root: str | None, default: str) -> Path:
     """Return the file meant by a path, by a run's folder, or by "last" or "best" of the latest run under `root`."""
     if name not in ("last", "best"):
         path = Path(name).expanduser()
         return path / default if path.is_dir() else path
-    found = list(root.glob(f"*/{name}.ckpt"))
+    root = root or DEFAULT_ROOT
+    found = list(Path(root).glob(f"*/{name}.ckpt"))
     if not found:
         raise FileNotFoundError(f"No run under {root} has a {name}.ckpt. Give the checkpoint's path.")
     # The best of a run that crashed may be its untrained start.
@@ -62,7 +64,8 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def write_config(folder: Path, settings: dict[str, Any]) -> None:
-    write_text(folder / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    # In ASCII, with escapes, because jsonargparse reads a config in the system's encoding.
+    write_text(folder / CONFIG, yaml.safe_dump(settings, sort_keys=False))
 
 
 @rank_zero_only
@@ -76,7 +79,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 class RunFolder(Checkpoint):
-    """Writes a fit's config, split, metrics and checkpoints. The state before the first step can be the best one.
+    """Writes a fit's config, split, metrics and checkpoints. The best checkpoint can be the one before training.
 
     Args:
         path: The folder.
@@ -91,15 +94,25 @@ class RunFolder(Checkpoint):
         self._best = -math.inf
         self._improved = False
         self._saved_at: int | None = None
+        self._device = torch.device("cpu")
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._device = trainer.strategy.root_device
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {**self._record, "best": self._best, "random_state": torch.get_rng_state()}
+        state = {**self._record, "best": self._best, "random_state": torch.get_rng_state()}
+        if not is_host(device := self._device):  # by the kind of device, because a resume may use another
+            state[f"{device.type}_random_state"] = torch.get_device_module(device).get_rng_state(device)
+        return state
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._best = state_dict["best"]
         torch.set_rng_state(state_dict["random_state"].cpu())
+        if (state := state_dict.get(f"{self._device.type}_random_state")) is not None:
+            torch.get_device_module(self._device).set_rng_state(state.cpu(), self._device)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,7 +133,7 @@ class RunFolder(Checkpoint):
         if trainer.sanity_checking:
             self._save(trainer)
         elif self._improved and self._checkpoints and not trainer.is_last_batch:
-            # Not as the last one: Lightning resumes an epoch from its first batch, wherever it was left.
+            # Not as last.ckpt too: Lightning would resume a mid-epoch checkpoint from the epoch's first batch.
             trainer.save_checkpoint(self.path / BEST, weights_only=False)
             self._improved = False
 

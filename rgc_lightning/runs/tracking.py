@@ -8,8 +8,13 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from rgc_lightning.output.console import say
+from rgc_lightning.runs.settings import DEFAULT_PROJECT, Settings
 
-DEFAULT_PROJECT = "rgc-lightning"
+
+def project_of(settings: Settings) -> str | None:
+    """Return the [ENTITY/]PROJECT that `settings` log to, if any. A config may also say `wandb: true` or `false`."""
+    asked = settings.get("wandb") or "false"
+    return {"false": None, "true": DEFAULT_PROJECT}.get(asked.lower(), asked)
 
 
 def require(package: str) -> None:

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,15 +10,10 @@ import onnxruntime
 import pytest
 import timm
 import torch
-import yaml
 from PIL import Image
-from safetensors.torch import save_file
 
 from rgc_lightning.cli import main
-from rgc_lightning.compare.arms import ARMS
 from tests.photos import COLOURS, SMALL, error_of, fit, metrics, photo, photos, rows, run
-
-PROJECT = Path(__file__).parents[2]
 
 
 def weights(path):
@@ -224,24 +218,3 @@ def test_a_mistake_gives_one_line_and_no_run_folder(args, cause, capsys):
     torch.save({"state_dict": {}, "rgc_lightning": {"format_version": 99}}, "future.ckpt")
     assert cause in error_of(capsys, *args.split())
     assert not Path("runs").exists()
-
-
-def test_help_is_short(capsys):
-    with pytest.raises(SystemExit):
-        main(["fit", "--help"])
-    text = capsys.readouterr().out
-    assert "--data.root" in text
-    assert "--trainer.max_epochs" in text
-    assert len(text.splitlines()) < 160
-    # These fail if argparse renames the formatter's private methods that runs/help.py overrides.
-    assert text.startswith("usage: rgc-lightning fit [--config FILE]")
-    assert re.search(r"--trainer\.devices\s+How many devices to train on\. Default: 1\.\n", text)
-
-
-@pytest.mark.parametrize("name", ["rand", "paper"])
-def test_configs_run_and_are_the_studys_arms(name, capsys):
-    config = PROJECT / "configs" / f"{name}.yaml"
-    assert yaml.safe_load(config.read_text()) == ARMS[name]
-    save_file(timm.create_model("test_resnet").state_dict(), "weights.safetensors")
-    fit(photos("data"), "--config", config, "--model.weights", "weights.safetensors")
-    assert ("ridge 0.1," if name == "paper" else "(head x10)") in capsys.readouterr().out

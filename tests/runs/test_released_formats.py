@@ -1,11 +1,17 @@
-"""format_1.zip holds a run and a study that release 0.1.0 wrote. Never write it again: add one for each new format."""
+"""The archives hold runs and a study that release 0.1.0 wrote. Never write them again: add one for each new format.
 
+In the second, `expected/` holds what that release gave when it tested, predicted with and resumed each run.
+"""
+
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from rgc_lightning.cli import main
+from rgc_lightning.gated_softmax.classifier import GatedSoftmaxClassifier
 from tests.photos import metrics, rows, run
 
 
@@ -36,3 +42,48 @@ def test_a_released_study_is_reported_without_training_again(released):
     main(["compare", *settings, "--seeds", "0", "--output", "study"])
     assert rows("study/summary.csv") == summary
     assert [metrics(folder) for folder in sorted(study.glob("runs/*"))] == finished
+
+
+def unpack(name):
+    """Return the folder of a released run, and that of what it is expected to give."""
+    shutil.unpack_archive(Path(__file__).with_name("format_1_detectors_and_gated.zip"))
+    return next(Path(name).iterdir()), Path("expected", name)
+
+
+def check_test_and_resume(folder, expected, data, tolerance):
+    moved = ["--ckpt_path", folder / "last.ckpt", "--data.root", data]
+    scores = json.loads((expected / "test.json").read_text())
+    assert all(scores.values())
+    assert metrics(run("test", *moved)) == pytest.approx(scores, abs=tolerance)
+    main(["fit", *map(str, moved), "--trainer.max_epochs", "44"])
+    before, after = (
+        [{key: value for key, value in point.items() if key != "time/seconds"} for point in each["curve"]]
+        for each in (json.loads((expected / "resumed.json").read_text()), metrics(folder))
+    )
+    assert after == [pytest.approx(point, abs=tolerance) for point in before]
+
+
+def check_detections(folder, expected):
+    options = ["--data.root", "scenes/images/1.png", "--threshold", "0", "--trainer.precision", "32-true"]
+    main(["predict", "--ckpt_path", str(folder / "last.ckpt"), *options])
+    for found, before in zip(rows("predictions.csv"), rows(expected), strict=True):
+        assert found["label"] == before["label"]
+        assert float(found["probability"]) == pytest.approx(float(before["probability"]), abs=1e-3)
+        for corner in ("xmin", "ymin", "xmax", "ymax"):
+            assert float(found[corner]) == pytest.approx(float(before[corner]), abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["fcos", "detr"])
+def test_a_released_detector_predicts_tests_and_resumes_as_it_did(name):
+    folder, expected = unpack(name)
+    check_detections(folder, expected / "predictions.csv")
+    check_test_and_resume(folder, expected, "scenes", tolerance=0.02)  # that release rounded mAP's thresholds
+    check_detections(folder, expected / "resumed.csv")
+
+
+def test_a_released_gated_softmax_predicts_tests_and_resumes_as_it_did():
+    folder, expected = unpack("gated")
+    model = GatedSoftmaxClassifier.load_from_checkpoint(folder / "last.ckpt", weights_only=True).eval()
+    before = torch.tensor(json.loads((expected / "predictions.json").read_text()))
+    torch.testing.assert_close(model.predict_step(torch.eye(16)[:4]), before)
+    check_test_and_resume(folder, expected, "bars", tolerance=1e-3)

@@ -1,0 +1,176 @@
+"""One `fit`, `validate` or `test`, from its settings to its folder."""
+
+import math
+import uuid
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+
+from rgc_lightning.callback import RGCHeadInit
+from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.output.console import say
+from rgc_lightning.runs import folder as folders
+from rgc_lightning.runs import tracking
+from rgc_lightning.runs.resume import Origin
+from rgc_lightning.runs.schema import create_parser, settings_of
+from rgc_lightning.runs.settings import DEFAULT_ROOT, flatten, nest, preset
+from rgc_lightning.training.checkpoints import AtomicCheckpointIO
+from rgc_lightning.training.curve import ValidationCurve
+from rgc_lightning.training.module import FineTuneModule
+
+DEFAULT_EPOCHS = 10
+
+
+class Run:
+    """Builds the model, the data and the Trainer that `settings` describe. `execute` then runs the command.
+
+    Args:
+        settings: Nested as in config.yaml, or by flag name, as in {"data.root": "photos"}. Those left out come from
+            the "preset", then from the checkpoint at "ckpt_path", then from the defaults.
+        command: "fit", "validate" or "test".
+        folder: By default a new one under "trainer.default_root_dir", or that of the run that is resumed.
+        **classes: `model_class` and `datamodule_class`, for a section that names no class.
+
+    Attributes:
+        settings: Every setting, by flag name.
+    """
+
+    def __init__(
+        self, settings: Mapping[str, Any], command: str = "fit", folder: Path | None = None, **classes: Any
+    ) -> None:
+        given = flatten(settings)
+        given = preset(given.get("preset")) | given
+        for key in ("data.root", "data.images"):
+            if given.get(key):
+                given[key] = str(Path(given[key]).expanduser().absolute())
+        self.command, self._folder, self._origin = command, folder, Origin(given, command, classes)
+        given = self._origin.apply(given) | {"ckpt_path": None}  # so that config.yaml starts the run afresh
+        parser = create_parser(given, classes)
+        self.settings = settings_of(parser, parser.parse_object(nest(given)))
+        if command != "fit" and not self._origin.path:
+            raise ValueError(f'`{command}` needs --ckpt_path: a checkpoint, a run\'s folder, or "best".')
+        self._choose_length()
+        self._origin.refuse_changes(self.settings)
+        if (seed := self.settings["seed_everything"]) is not False:
+            self.settings["seed_everything"] = seed_everything(None if seed is True else seed, workers=True)
+
+        config = parser.parse_object(nest(self.settings))
+        for name, value in self._origin.model_arguments.items():
+            if name != "compile":
+                config.get("model.init_args", config.model)[name] = value
+        self._built = parser.instantiate(config)
+        self.model, self.datamodule = self._built.model, self._built.data
+        if isinstance(self.datamodule, SplitDataModule):
+            _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
+            if self._origin.data_state:
+                self.datamodule.load_state_dict(self._origin.data_state)
+        self.id = self._origin.run_id or uuid.uuid4().hex[:12]
+        self.curve = ValidationCurve()
+        is_built_in = isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class)
+        self.evaluation = self.model.evaluation_class() if is_built_in else None
+
+    @cached_property
+    def folder(self) -> Path:
+        resumed = self._origin.path.parent if self._origin.path and self._origin.run_id else None
+        root = Path(self.settings["trainer.default_root_dir"] or DEFAULT_ROOT)
+        return self._folder or resumed or folders.new_folder(root, self.command)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        options = dict(vars(self._built.trainer))
+        if options["precision"] is None and isinstance(self.model, FineTuneModule):
+            options["precision"] = self.model.best_precision(devices_of(options["accelerator"], options["devices"])[0])
+        # A classifier's batches have one shape, so cuDNN only has to search once for its fastest kernels.
+        is_free = options["benchmark"] is None and not options["deterministic"]
+        if is_free and self.command == "fit" and isinstance(self.model, ImageClassifier):
+            options["benchmark"] = True
+        options["callbacks"] = self._callbacks(options)
+        options["logger"] = self._loggers(options["logger"]) or False
+        options["plugins"] = options["plugins"] or AtomicCheckpointIO()
+        options.update(enable_checkpointing=self.command == "fit", default_root_dir=self.folder)
+        return Trainer(**options)
+
+    def execute(self) -> dict[str, Any]:
+        """Run the command and return the contents of its metrics.json."""
+        trainer, checkpoint = self.trainer, self._origin.path
+        say(f"Run folder: {self.folder}" + (f", from {checkpoint}" if checkpoint else ""))
+        options = {"verbose": False} if self.command != "fit" else {}
+        results = getattr(trainer, self.command)(
+            self.model, datamodule=self.datamodule, ckpt_path=checkpoint, weights_only=True, **options
+        )
+        if not trainer.is_global_zero:
+            return {}
+        if self.command != "fit":
+            self._write_evaluation(results[0] if results else {})
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                if self.evaluation and self.evaluation.outcomes:
+                    logger.experiment.log(self.evaluation.media())
+                logger.experiment.finish()
+        metrics = folders.read_metrics(self.folder)
+        for name in ("initial", "final") if self.command == "fit" else ("",):
+            figures = {key: value for key, value in metrics.get(name, metrics).items() if key != "step"}
+            say(f"{name or self.command}: " + ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
+        losses = metrics.get("final", {}).get("val/loss", 0), trainer.callback_metrics.get("train/loss", 0)
+        if not all(map(math.isfinite, losses)):
+            say("Training diverged: the loss is not finite. Lower --model.lr.")
+        say(f"Run folder: {self.folder}")
+        return metrics
+
+    def _choose_length(self) -> None:
+        settings = self.settings
+        if settings["trainer.max_epochs"] is None and settings["trainer.max_steps"] == -1:
+            is_closed_form = settings.get("model.freeze_backbone") and settings["init"] == "rgc"
+            settings["trainer.max_epochs"] = 0 if is_closed_form else DEFAULT_EPOCHS
+            if is_closed_form and settings["rgc.max_samples"] == "auto":
+                settings["rgc.max_samples"] = None  # the feature pass is all the training there is
+
+    def _callbacks(self, options: dict[str, Any]) -> list[Callback]:
+        callbacks: list[Callback] = _as_list(options["callbacks"])
+        if self.command == "fit":
+            solves = self.settings["init"] == "rgc" and not any(isinstance(each, RGCHeadInit) for each in callbacks)
+            saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
+            writer = folders.RunFolder(self.folder, self.curve, {"id": self.id, "settings": nest(self.settings)}, saves)
+            callbacks = [self.curve, *([self._built.rgc] if solves else []), *callbacks, writer]
+        else:
+            callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
+        has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
+        if options["enable_progress_bar"] is not False and not has_bar:
+            callbacks.append(TQDMProgressBar())  # the bar that the feature pass and the decoder use
+        return callbacks + _as_list(self.evaluation)
+
+    def _loggers(self, given: Any) -> list[Logger]:
+        loggers: list[Logger] = [CSVLogger(self.folder, name="logs")] if given in (None, True) else _as_list(given)
+        if project := tracking.project_of(self.settings):
+            arm = (self.settings["arm"] or self.settings["init"]) if self.command == "fit" else self.command
+            labels = {"name": self.folder.name, "group": self.settings["group"], "job_type": self.command}
+            config = nest(self.settings) | {"arm": arm}
+            loggers.append(tracking.create_logger(project, self.folder, self.id, config=config, **labels))
+        return loggers
+
+    def _write_evaluation(self, metrics: dict[str, float]) -> None:
+        if not metrics:
+            raise ValueError("The data has no validation images.")
+        if self.evaluation and self.evaluation.outcomes:
+            split = "test" if self.command == "test" else "val"
+            metrics = metrics | {f"{split}/{name}": value for name, value in self.evaluation.figures().items()}
+            self.evaluation.write_report(self.folder)
+        folders.write_config(self.folder, nest(self.settings))
+        folders.write_json(self.folder / folders.METRICS, metrics)
+
+
+def devices_of(accelerator: Any, devices: Any) -> list[torch.device]:
+    """Return the devices that a Trainer with these arguments uses. Building a Trainer does not start CUDA."""
+    strategy = Trainer(accelerator=accelerator, devices=devices, logger=False).strategy
+    return getattr(strategy, "parallel_devices", None) or [strategy.root_device]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [value] if value else []
