@@ -7,6 +7,7 @@ import os
 import platform
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import torch
@@ -15,11 +16,14 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def hardware():
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
+    """Name this machine. Virtual machines of different generations share a CPU name, so its features count too."""
     info = Path("/proc/cpuinfo")
-    names = [line.split(":")[1].strip() for line in info.open() if "model name" in line] if info.exists() else []
-    return f"{names[0] if names else platform.processor()}, {len(os.sched_getaffinity(0))} cores"
+    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
+    cpu = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    features = [cpu.get(name) for name in ("cpu family", "model", "stepping", "cache size", "flags")]
+    parts = [torch.cuda.get_device_name()] if torch.cuda.is_available() else []
+    parts.append(f"{cpu.get('model name', platform.processor())} ({zlib.crc32(str(features).encode()):08x})")
+    return ", ".join([*parts, f"{len(os.sched_getaffinity(0))} cores"])
 
 
 def record(benchmark, case, **figures):
