@@ -8,8 +8,17 @@ if TYPE_CHECKING:
     from rgc_lightning.gaussian import ClassStatistics
     from rgc_lightning.heads import DetectorAdapter, HeadReport, init_head
     from rgc_lightning.layers.gated_softmax import GatedSoftmax
+    from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 
-__all__ = ["ClassStatistics", "DetectorAdapter", "GatedSoftmax", "HeadReport", "RGCHeadInit", "init_head"]
+__all__ = [
+    "ClassStatistics",
+    "DetectorAdapter",
+    "GatedSoftmax",
+    "HeadReport",
+    "MultiDepthClassifier",
+    "RGCHeadInit",
+    "init_head",
+]
 
 # Loaded on first use, so that `init_head` does not pay for Lightning, nor `--help` for torch.
 _HOMES = {
@@ -17,6 +26,7 @@ _HOMES = {
     "DetectorAdapter": "heads",
     "GatedSoftmax": "layers.gated_softmax",
     "HeadReport": "heads",
+    "MultiDepthClassifier": "layers.multi_depth",
     "RGCHeadInit": "callback",
     "init_head": "heads",
 }
