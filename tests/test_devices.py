@@ -1,8 +1,10 @@
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from rgc_lightning import devices
 
@@ -56,3 +58,12 @@ def test_a_cpu_uses_bf16_only_if_it_has_the_instructions(monkeypatch, has_bf16, 
 def test_mps_has_no_float64_and_no_memory_of_its_own():
     assert devices.float64_device("mps") == torch.device("cpu")
     assert devices.free_memory(torch.device("mps")) == devices.free_memory(torch.device("cpu")) == 0
+
+
+@pytest.mark.parametrize(("name", "version"), [("torch", "2.13"), ("torchvision", "0.28")])
+def test_releases_with_wrong_gradients_on_mps_are_excluded_on_macos_only(name, version):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    needs = [each for each in map(Requirement, project["dependencies"]) if each.name == name]
+    for system, allowed in (("linux", True), ("darwin", False)):
+        applying = [each for each in needs if not each.marker or each.marker.evaluate({"sys_platform": system})]
+        assert all(version in each.specifier for each in applying) == allowed

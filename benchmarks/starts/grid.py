@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.splits import DATASETS
 from benchmarks.starts.trials import STARTS, cell_here, trial_of
+from rgc_lightning.finetune.optimization import default_learning_rate
 from rgc_lightning.training.network import batch_norms
-from rgc_lightning.training.optimization import default_learning_rate
 
 ON_GPU = torch.cuda.is_available()
 BACKBONES = ["mobilenetv3_small_100", "vit_tiny_patch16_224", "resnet18"]

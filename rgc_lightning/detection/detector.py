@@ -21,6 +21,7 @@ from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 from rgc_lightning.training.network import batch_norms, best_precision, meta_model
+from rgc_lightning.training.optimization import Groups, parameter_groups, planned_steps, scheduled_optimizer
 
 _WIDTH_STEP = 64  # FCOS normalises its channels in 32 groups, each of which needs two values at the coarsest level
 
@@ -106,14 +107,15 @@ class ObjectDetector(FineTuneModule):
     def configure_model(self) -> None:
         if self._attached_trainer() and self.trainer.precision in ("16-true", "bf16-true"):
             raise ValueError(f"{self.trainer.precision} would round the boxes' coordinates. Use mixed precision.")
-        if (data := self._attached_data()) is None:
-            return
+        super().configure_model()
+
+    @override
+    def _build_for(self, data: DetectionDataModule) -> None:
         if not hasattr(self, "network"):
             self._family = self._family_at(data.longer_side)
             self._build(data.num_classes)
         elif data.longer_side != self.image_size:
             raise ValueError(f"The model was built with image_size={self.image_size}, not {data.longer_side}.")
-        self.class_names = data.class_names
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -123,10 +125,10 @@ class ObjectDetector(FineTuneModule):
         on_backbone = f" on {settings['backbone']}" if settings["backbone"] else ""
         say(
             f"{settings['architecture']}{on_backbone} at {self.image_size} px, {trainer.precision}: "
-            f"{self._planned_steps()} steps of AdamW, learning rate {settings['lr']:g} (head "
+            f"{planned_steps(trainer)} steps of AdamW, learning rate {settings['lr']:g} (head "
             f"x{settings['head_lr_multiplier']:g}, backbone x{self._backbone_lr_multiplier:g})."
         )
-        return self._scheduled("adamw", self._parameter_groups(), self._gradient_clip)
+        return scheduled_optimizer(trainer, "adamw", self._parameter_groups(), settings["warmup"], self._gradient_clip)
 
     @override
     def configure_gradient_clipping(
@@ -212,16 +214,12 @@ class ObjectDetector(FineTuneModule):
             self.network.get_submodule(self._family.backbone).requires_grad_(False)
         self.train(self.training)
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
+    def _parameter_groups(self) -> Groups:
         settings, part = self.hparams, self.network.get_submodule
         head = dict.fromkeys(part(self._family.class_layer).parameters(), settings["head_lr_multiplier"])
         multipliers = dict.fromkeys(part(self._family.backbone).parameters(), self._backbone_lr_multiplier) | head
-        members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
-        for each in self.network.parameters():
-            if each.requires_grad:
-                decay = settings["weight_decay"] if each.ndim > 1 else 0.0
-                members.setdefault((settings["lr"] * multipliers.get(each, 1.0), decay, each in head), []).append(each)
-        return [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay, _), group in members.items()]
+        lrs = {each: settings["lr"] * multipliers.get(each, 1.0) for each in self.network.parameters()}
+        return parameter_groups(lrs, settings["weight_decay"], {each for each in lrs if each.ndim <= 1}, apart=head)
 
     def _log_map(self, split: str) -> None:
         shares, self._results = Ranks(self.trainer.world_size > 1).gather(self._results), []

@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from torchmetrics.detection import MeanAveragePrecision
 
 from rgc_lightning.detection.data.dataset import Boxes
 
 _MOST_DETECTIONS = 100  # in an image, as COCO counts them
+# COCO's own. torchmetrics rounds them to float32, and a recall of exactly 3/5 then misses its threshold of 0.6.
+_THRESHOLDS: dict[str, Any] = {
+    "iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(),
+    "rec_thresholds": np.linspace(0, 1, 101).tolist(),
+}
 
 
 class Result(NamedTuple):
@@ -43,6 +49,6 @@ def average_precisions(results: Sequence[Result]) -> dict[int, tuple[float, floa
 def _summarise(results: Sequence[Result], **options: Any) -> dict[str, Any]:
     # The caller gathers the results. The metric's own sync takes a collective for each image, and so hangs when ranks
     # have unequal shares.
-    metric = MeanAveragePrecision(backend="faster_coco_eval", sync_on_compute=False, **options)
+    metric = MeanAveragePrecision(backend="faster_coco_eval", sync_on_compute=False, **_THRESHOLDS, **options)
     metric.update([each.found for each in results], [each.truth for each in results])
     return metric.compute()

@@ -15,19 +15,20 @@ from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
 from rgc_lightning.devices import is_host
+from rgc_lightning.finetune import network as networks
+from rgc_lightning.finetune import optimization
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.evaluation import ClassifierEvaluation
-from rgc_lightning.finetune.mixing import mix
+from rgc_lightning.finetune.mixing import MixupCutMix
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
-from rgc_lightning.training import network as networks
-from rgc_lightning.training import optimization
 from rgc_lightning.training.checkpoints import METADATA_KEY, check_format
 from rgc_lightning.training.ema import RampedAverage
 from rgc_lightning.training.module import FineTuneModule
-from rgc_lightning.training.optimization import OptimizerName
+from rgc_lightning.training.network import batch_norms, best_precision, meta_model
+from rgc_lightning.training.optimization import OptimizerName, planned_steps, scheduled_optimizer
 
 
 class ImageClassifier(FineTuneModule):
@@ -65,6 +66,7 @@ class ImageClassifier(FineTuneModule):
     evaluation_class = ClassifierEvaluation
 
     preprocessing: Preprocessing
+    loss_weights: Tensor | None
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class ImageClassifier(FineTuneModule):
     @cached_property
     def meta_model(self) -> Any:
         """The backbone without weights. It is not a submodule."""
-        return networks.meta_model(self.hparams["backbone"], self.hparams["backbone_args"] or {})
+        return meta_model(self.hparams["backbone"], self.hparams["backbone_args"] or {})
 
     @override
     def input_spec(self) -> InputSpec:
@@ -116,32 +118,33 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def best_precision(self, device: torch.device) -> str:
-        return networks.best_precision(self.meta_model, device)
+        return best_precision(self.meta_model, device)
 
     @override
     def configure_model(self) -> None:
-        if (data := self._attached_data()) is None:
-            return
+        super().configure_model()
+        if (trainer := self._attached_trainer()) and trainer.state.fn == "fit":
+            self.loss_weights = self._loss_weights()  # before an EMA copies the model
+            for metric in (self.accuracy, self.mean_loss):
+                metric.reset()  # an earlier `validate` leaves inference tensors, which `fit` could not update
+
+    @override
+    def _build_for(self, data: ImageDataModule) -> None:
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)
         elif built_for != self.preprocessing.size and self.meta_model.pretrained_cfg.get("fixed_input_size"):
             raise ValueError(f"This backbone was built for {built_for} px images, not {self.preprocessing.size} px.")
-        self.class_names = data.class_names
 
     @override
     def _fit_callbacks(self) -> list[Callback]:
-        decay, device = self.hparams["ema"], self.trainer.strategy.root_device
-        return [*super()._fit_callbacks(), *([RampedAverage(decay, device)] if decay else [])]
+        return [*super()._fit_callbacks(), *([RampedAverage(self.hparams["ema"])] if self.hparams["ema"] else [])]
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, trainer = self.hparams, self.trainer
-        self.loss_weights = self._loss_weights()
-        for metric in (self.accuracy, self.mean_loss):
-            metric.reset()  # an earlier `validate` leaves inference tensors, which `fit` could not update
         name = settings["optimizer"]
-        batch_statistics = bool(networks.batch_norms(self.network)) and not settings["freeze_bn"]
+        batch_statistics = bool(batch_norms(self.network)) and not settings["freeze_bn"]
         if settings["lr"] is None:
             settings["lr"] = optimization.default_learning_rate(self.network, name, batch_statistics)
         if settings["head_lr_multiplier"] is None:
@@ -149,22 +152,21 @@ class ImageClassifier(FineTuneModule):
         if is_host(trainer.strategy.root_device) and trainer.precision.startswith("bf16"):
             networks.unfuse_attention(self.network, self.preprocessing.size)
         decay = optimization.WEIGHT_DECAY[name] if settings["weight_decay"] is None else settings["weight_decay"]
-        groups = optimization.parameter_groups(
+        groups = optimization.layerwise_groups(
             self.network, settings["lr"], decay, settings["layer_decay"], settings["head_lr_multiplier"]
         )
-        steps = self._planned_steps()
         say(
-            f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}: {steps} steps of "
-            f"{optimization.TITLES[name]}, learning rate {settings['lr']:g} "
+            f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}: {planned_steps(trainer)} "
+            f"steps of {optimization.TITLES[name]}, learning rate {settings['lr']:g} "
             f"(head x{settings['head_lr_multiplier']:g}), weight decay {decay:g}."
         )
-        return self._scheduled(name, groups, trainer.gradient_clip_val)
+        return scheduled_optimizer(trainer, name, groups, settings["warmup"], trainer.gradient_clip_val)
 
     @override
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if hasattr(self, "network"):
-            frozen = networks.batch_norms(self.network) if self.hparams["freeze_bn"] else []
+            frozen = batch_norms(self.network) if self.hparams["freeze_bn"] else []
             for module in [self.network] if self.hparams["freeze_backbone"] else frozen:
                 module.eval()
         return self
@@ -176,12 +178,8 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        images, labels = batch
-        if self.training:
-            images, labels = mix(images, labels, self.num_classes, self.hparams["mixup"], self.hparams["cutmix"])
-        logits = self(images)
-        weights = None if self.loss_weights is None else self.loss_weights.to(logits.dtype)
-        loss = F.cross_entropy(logits, labels, weights, label_smoothing=self.hparams["label_smoothing"])
+        images, labels = self.mixing(*batch)
+        loss = F.cross_entropy(self(images), labels, self.loss_weights, label_smoothing=self.hparams["label_smoothing"])
         self.log("train/loss", loss, batch_size=len(images))  # not in the progress bar, which would wait for the GPU
         return loss
 
@@ -236,6 +234,7 @@ class ImageClassifier(FineTuneModule):
                 parameter.requires_grad_(parameter in head)
         if settings["compile"]:
             self.network.compile()
+        self.mixing = MixupCutMix(num_classes, settings["mixup"], settings["cutmix"])
         self.accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")  # `sync_dist` rounds the row count of uneven ranks
         self.train(self.training)
@@ -258,4 +257,4 @@ class ImageClassifier(FineTuneModule):
             weights = (counts.sum() / counts.count_nonzero() / counts).nan_to_num(posinf=0).tolist()
         if weights is not None and len(weights) != self.num_classes:
             raise ValueError(f"Expected {self.num_classes} `class_weights`, one for each class, got {len(weights)}.")
-        return None if weights is None else torch.tensor(weights, device=self.device)
+        return None if weights is None else torch.tensor(weights, dtype=torch.get_default_dtype())

@@ -1,7 +1,6 @@
 """The LightningModule that trains a gated softmax on flat rows."""
 
-import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from lightning import LightningModule
@@ -12,9 +11,11 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.devices import is_host
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
 from rgc_lightning.output.console import say
+from rgc_lightning.training.optimization import parameter_groups, scheduled_optimizer
 
 OptimizerName = Literal["adamw", "sgd", "lbfgs"]
 
@@ -88,20 +89,24 @@ class GatedSoftmaxClassifier(LightningModule):
 
     @override
     def on_train_start(self) -> None:
-        if self.hparams["optimizer"] == "lbfgs" and (self.trainer.num_training_batches, self.trainer.world_size) != (
-            1,
-            1,
-        ):
+        is_one_batch = self.trainer.num_training_batches == self.trainer.world_size == 1
+        if self.hparams["optimizer"] == "lbfgs" and not is_one_batch:
             raise ValueError("L-BFGS needs the whole training set in one batch. Use batch_size=None and one device.")
         if not self.initialized and (self.hparams["center"] or self.hparams["pretrain_steps"] > 0):
             self._initialize()
         self.initialized.fill_(True)
 
     @override
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if not self.trainer.predicting and is_host(batch[1].device):  # on the device, the check would wait for it
+            self._check_labels(batch[1])
+        return batch
+
+    @override
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, labels = batch
-        loss = self._loss(self(inputs), labels)
-        self.log("train/loss", loss, prog_bar=True)
+        loss = F.cross_entropy(self(inputs), labels)
+        self.log("train/loss", loss)  # not in the progress bar, which would wait for the GPU
         if self.hparams["optimizer"] == "lbfgs":
             loss = loss + self.hparams["weight_decay"] / 2 * sum(weight.square().sum() for weight in self._weights())
         return loss
@@ -123,19 +128,10 @@ class GatedSoftmaxClassifier(LightningModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         if self.hparams["optimizer"] == "lbfgs":
             return torch.optim.LBFGS(self.parameters(), history_size=10, line_search_fn="strong_wolfe")
-        groups = [
-            {"params": self._weights(), "weight_decay": self.hparams["weight_decay"]},
-            {"params": [self.layer.bias, self.layer.hidden_bias], "weight_decay": 0.0},
-        ]
-        optimizer: torch.optim.Optimizer
-        if self.hparams["optimizer"] == "sgd":
-            optimizer = torch.optim.SGD(groups, self.hparams["lr"], momentum=0.9)
-        else:
-            # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
-            optimizer = torch.optim.AdamW(groups, self.hparams["lr"], fused=not self.trainer.gradient_clip_val)
-        steps = max(self.trainer.estimated_stepping_batches, 1)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _cosine(step / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        settings, trainer = self.hparams, self.trainer
+        lrs, biases = dict.fromkeys(self.parameters(), settings["lr"]), {self.layer.bias, self.layer.hidden_bias}
+        groups = parameter_groups(lrs, settings["weight_decay"], no_decay=biases, apart=biases)
+        return scheduled_optimizer(trainer, settings["optimizer"], groups, 0.0, trainer.gradient_clip_val)
 
     def _initialize(self) -> None:
         """Take the mean of the training inputs, and pretrain on them."""
@@ -156,18 +152,16 @@ class GatedSoftmaxClassifier(LightningModule):
             options = {name: self.hparams[f"pretrain_{name}"] for name in ("lr", "weight_decay", "persistent")}
             pretrain_rbms(self.layer, rows, labels, steps, center=self.mean, **options)
             # Each rank drew its own samples, and DDP keeps weights equal only if they start equal.
-            self.layer.load_state_dict(self.trainer.strategy.broadcast(self.layer.state_dict()))
+            # From the CPU, because a pickled GPU tensor would open rank 0's GPU in every process.
+            state = {name: value.cpu() for name, value in self.layer.state_dict().items()}
+            self.layer.load_state_dict(self.trainer.strategy.broadcast(state))
 
     def _evaluate(self, batch: tuple[Tensor, Tensor], stage: str, accuracy: Metric) -> None:
         inputs, labels = batch
         logits = self(inputs)
-        self.log(f"{stage}/loss", self._loss(logits, labels), batch_size=len(labels), sync_dist=True)
+        self.log(f"{stage}/loss", F.cross_entropy(logits, labels), batch_size=len(labels), sync_dist=True)
         accuracy.update(logits, labels)
         self.log(f"{stage}/acc", accuracy, prog_bar=True)
-
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        self._check_labels(labels)
-        return F.cross_entropy(logits, labels)
 
     def _weights(self) -> list[Tensor]:
         return [parameter for name, parameter in self.layer.named_parameters() if not name.endswith("bias")]
@@ -181,7 +175,3 @@ class GatedSoftmaxClassifier(LightningModule):
     def _check_labels(self, labels: Tensor) -> None:
         if labels.max() >= self.layer.num_classes:
             raise ValueError(f"The data has the label {labels.max()}, but `num_classes` is {self.layer.num_classes}.")
-
-
-def _cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * min(progress, 1))) / 2

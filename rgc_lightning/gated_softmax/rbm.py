@@ -7,6 +7,7 @@ linear term is the visible bias, and its logit is the negative free energy.
 import torch
 from torch import Tensor
 
+from rgc_lightning.devices import has_fused_optimizers, send
 from rgc_lightning.gated_softmax.factorize import factorize
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
 
@@ -43,6 +44,7 @@ def pretrain_rbms(
             f"RBM pretraining expects inputs between 0 and 1, but got {pixels.min():.3g} to {pixels.max():.3g}. "
             "Rescale them, or train without pretraining."
         )
+    labels = labels.cpu()
     members = [(labels == label).nonzero()[:, 0] for label in range(layer.num_classes)]
     if missing := [label for label, rows in enumerate(members) if not len(rows)]:
         raise ValueError(f"RBM pretraining needs rows of all {layer.num_classes} classes, but got none of {missing}.")
@@ -50,13 +52,13 @@ def pretrain_rbms(
     gates = layer.gate_weights().to(torch.float32, copy=True)  # [C, K, D]
     hidden_bias = layer.hidden_bias[:, None].to(torch.float32, copy=True)  # [C, 1, K]
     visible_bias = pixels.float().mean(dim=0).logit(eps=0.01).repeat(layer.num_classes, 1, 1)  # [C, 1, D]
-    optimizer = torch.optim.AdamW([gates], lr=lr, weight_decay=weight_decay, fused=True)
+    optimizer = torch.optim.AdamW([gates], lr=lr, weight_decay=weight_decay, fused=has_fused_optimizers(gates.device))
     optimizer.add_param_group({"params": [hidden_bias, visible_bias], "weight_decay": 0.0})
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / max(steps, 1))))
 
     def draw() -> Tensor:
         chosen = torch.stack([rows[torch.randint(len(rows), (_BATCH_SIZE,))] for rows in members])
-        return (pixels[chosen] - center).float()
+        return (pixels[send(chosen, pixels.device)] - center).float()
 
     def infer(visible: Tensor) -> Tensor:
         return torch.baddbmm(hidden_bias, visible, gates.mT).sigmoid()

@@ -1,32 +1,46 @@
-"""An average of the weights that suits short runs."""
-
-import warnings
+"""An exponential moving average of the weights that suits short runs."""
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
-from torch import Tensor
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from typing_extensions import override
 
 
 class RampedAverage(WeightAveraging):
-    """An exponential moving average whose decay rises to `decay`, so that a short run's is not mostly its start."""
+    """An EMA whose decay rises to `decay`, so that a short run's average is not mostly its initial weights."""
 
-    def __init__(self, decay: float, device: torch.device) -> None:
-        super().__init__(device, multi_avg_fn=_RampedUpdate(decay))
+    def __init__(self, decay: float) -> None:
+        super().__init__()
+        self._decay = decay
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*overrides the configure_model")  # it warns about sharding
-            super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            pl_module.configure_model()
+            self._average_model = _RampedModel(pl_module, trainer.strategy.root_device, self._decay)
 
 
-class _RampedUpdate:
-    def __init__(self, decay: float) -> None:
-        self._decay = decay
+class _RampedModel(AveragedModel):
+    """torch's update waits for the device to read its counter, and corrupts integer buffers by averaging them."""
 
-    def __call__(self, averages: list[Tensor], currents: list[Tensor], updates: Tensor) -> None:
-        decay = min(self._decay, (1 + int(updates)) / (10 + int(updates)))
-        get_ema_multi_avg_fn(decay)(averages, currents, updates)
+    def __init__(self, model: nn.Module, device: torch.device, decay: float) -> None:
+        super().__init__(model, device, use_buffers=True)
+        self.n_averaged, self._decay = self.n_averaged.cpu(), decay
+
+    @override
+    @torch.no_grad()
+    def update_parameters(self, model: nn.Module) -> None:
+        updates = int(self.n_averaged)
+        averages, currents = [], []
+        tensors = ([*each.parameters(), *each.buffers()] for each in (self.module, model))
+        for average, current in zip(*tensors, strict=True):
+            if updates and average.is_floating_point():
+                averages.append(average)
+                currents.append(current.to(average))
+            else:
+                average.copy_(current)
+        if averages:
+            get_ema_multi_avg_fn(min(self._decay, (1 + updates) / (10 + updates)))(averages, currents, updates)
+        self.n_averaged += 1

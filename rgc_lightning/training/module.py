@@ -1,4 +1,4 @@
-"""What the classifier and the detector share: checkpoints that rebuild them, and the schedule."""
+"""What the classifier and the detector share: their link to the data module, and checkpoints that rebuild them."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 from typing_extensions import override
 
@@ -20,7 +19,7 @@ from rgc_lightning.training.checkpoints import FORMAT_VERSION, METADATA_KEY, che
 from rgc_lightning.training.curve import ValidationCurve
 from rgc_lightning.training.device_cache import DeviceCache
 from rgc_lightning.training.evaluation import Evaluation
-from rgc_lightning.training.optimization import OptimizerName, create_optimizer, warmup_cosine
+from rgc_lightning.training.sync_batchnorm import use_timm_sync_batchnorm
 
 
 class FineTuneModule(LightningModule, ABC):
@@ -47,6 +46,10 @@ class FineTuneModule(LightningModule, ABC):
     @abstractmethod
     def best_precision(self, device: torch.device) -> str:
         """Return the Trainer precision at which the network runs fastest on `device`."""
+
+    @abstractmethod
+    def _build_for(self, data: Any) -> None:
+        """Build the network for a `data_class`, or check that the existing network suits it."""
 
     @abstractmethod
     def _rebuilding_arguments(self) -> dict[str, Any]:
@@ -87,6 +90,14 @@ class FineTuneModule(LightningModule, ABC):
         present = {type(callback) for callback in self.trainer.callbacks}  # type: ignore[attr-defined]
         wanted = self._fit_callbacks() if self.trainer.state.fn == "fit" else []
         return [callback for callback in wanted if type(callback) not in present]
+
+    @override
+    def configure_model(self) -> None:
+        if trainer := self._attached_trainer():
+            use_timm_sync_batchnorm(trainer)
+        if data := self._attached_data():
+            self._build_for(data)
+            self.class_names = data.class_names
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -150,14 +161,6 @@ class FineTuneModule(LightningModule, ABC):
         if hasattr(self, "network") and data.num_classes != self.num_classes:
             raise ValueError(f"The model has {self.num_classes} classes, but the data has {data.num_classes}.")
         return data
-
-    def _planned_steps(self) -> float:
-        return self.trainer.estimated_stepping_batches if self.trainer.max_epochs != 0 else 0
-
-    def _scheduled(self, name: OptimizerName, groups: list[dict[str, Any]], clip: float | None) -> OptimizerLRScheduler:
-        optimizer = create_optimizer(name, groups, self.trainer.precision, clip)
-        schedule = warmup_cosine(optimizer, self._planned_steps(), self.hparams["warmup"])
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _log_scores(self, metrics: dict[str, Any], **options: Any) -> None:
         # In a fit, `ValidationCurve` sends them to the loggers.

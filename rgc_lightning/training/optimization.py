@@ -1,72 +1,74 @@
-"""Learning rates, parameter groups and the schedule."""
+"""Parameter groups, the optimiser and the learning-rate schedule."""
 
 import math
+from collections.abc import Container, Mapping
 from typing import Any, Literal
 
 import torch
-from timm.optim import param_groups_layer_decay
-from torch import nn
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
 
-from rgc_lightning.training.network import head_parameters
+from rgc_lightning.devices import has_fused_optimizers
 
 OptimizerName = Literal["adamw", "sgd"]
-TITLES = {"adamw": "AdamW", "sgd": "SGD"}
-WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
-_STEP_SHARE = 0.012  # AdamW's peak rate over the typical weight
-_CAUTION = 4.0  # how many times smaller that is without batch statistics
+Groups = list[dict[str, Any]]
 
-
-def default_learning_rate(network: nn.Module, optimizer: OptimizerName, batch_statistics: bool) -> float:
-    """Return a rate in proportion to the pretrained weights, which differ tenfold in size between checkpoints.
-
-    Adam moves every weight by about the rate, whatever its size. A network that trains with `batch_statistics` takes
-    larger steps, because they undo the change of scale that a step causes.
-    """
-    if optimizer == "sgd":
-        return 0.03 if batch_statistics else 0.001
-    typical = torch.stack([each.detach().float().std() for each in network.parameters() if each.ndim > 1]).nanmedian()
-    share = _STEP_SHARE if batch_statistics else _STEP_SHARE / _CAUTION
-    return float(f"{float(typical) * share:.1g}")
-
-
-def default_head_multiplier(optimizer: OptimizerName, batch_statistics: bool) -> float:
-    """Return what spares the head the backbone's caution: at the backbone's rate it could not follow the features."""
-    return _CAUTION if optimizer == "adamw" and not batch_statistics else 1.0
+# In fp16, each overflow skips a step and halves the loss scale. A pretrained MobileNetV3 under a random head overflows
+# at 512, so torch's start would cost it eight steps. The scale still doubles every 2,000 steps that do not overflow.
+_TORCH_LOSS_SCALE, _LOSS_SCALE = 65536.0, 64.0
 
 
 def parameter_groups(
-    network: nn.Module, lr: float, weight_decay: float, layer_decay: float, head_lr_multiplier: float
-) -> list[dict[str, Any]]:
-    """Return timm's groups with their rates written in, because torch's schedulers ignore its `lr_scale`."""
-    head = head_parameters(network)
-    exempt: set[str] = getattr(network, "no_weight_decay", set)()
-    merged: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
-    for group in param_groups_layer_decay(network, weight_decay, exempt, layer_decay=layer_decay):
-        for parameter in group["params"]:
-            scale = head_lr_multiplier if parameter in head else group["lr_scale"]
-            merged.setdefault((lr * scale, group["weight_decay"], parameter in head), []).append(parameter)
-    return [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay, _), members in merged.items()]
+    lrs: Mapping[Any, float], weight_decay: float, no_decay: Container[Tensor], apart: Container[Tensor]
+) -> Groups:
+    """Group the trainable parameters among `lrs` by learning rate and weight decay, and by whether they are `apart`.
+
+    Checkpoints number the parameters in this order, so it must not change.
+    """
+    members: dict[tuple[float, float, bool], list[Tensor]] = {}
+    for each, lr in lrs.items():
+        if each.requires_grad:
+            members.setdefault((lr, 0.0 if each in no_decay else weight_decay, each in apart), []).append(each)
+    return [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay, _), group in members.items()]
 
 
-def create_optimizer(
-    name: OptimizerName, groups: list[dict[str, Any]], precision: str, gradient_clip: float | None
-) -> torch.optim.Optimizer:
+def planned_steps(trainer: Trainer) -> float:
+    return trainer.estimated_stepping_batches if trainer.max_epochs != 0 else 0
+
+
+def scheduled_optimizer(
+    trainer: Trainer, name: OptimizerName, groups: Groups, warmup: float, gradient_clip: float | None
+) -> OptimizerLRScheduler:
+    """Return AdamW or SGD with momentum on `warmup_cosine`, and start fp16's loss scale where it will not overflow."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler and scaler.get_scale() == _TORCH_LOSS_SCALE:
+        scaler.load_state_dict(scaler.state_dict() | {"scale": _LOSS_SCALE})
     # A fused optimiser unscales gradients itself, so under mixed precision Lightning refuses to clip them beforehand.
-    fused = None if gradient_clip and precision.endswith("-mixed") else True
-    if name == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, fused=fused)
-    return torch.optim.AdamW(groups, fused=fused)
+    clips_mixed = gradient_clip and trainer.precision.endswith("-mixed")
+    fused = True if has_fused_optimizers(trainer.strategy.root_device) and not clips_mixed else None
+    optimizer = _sgd(groups, fused) if name == "sgd" else torch.optim.AdamW(groups, fused=fused)
+    schedule = warmup_cosine(optimizer, planned_steps(trainer), warmup)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def _sgd(groups: Groups, fused: bool | None) -> torch.optim.SGD:
+    optimizer = torch.optim.SGD(groups, momentum=0.9, fused=fused)
+    # Fused SGD fills its momentum in the first step. If fp16 skips that step, it goes on with uninitialised memory.
+    for parameter in (each for group in groups for each in group["params"]):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def warmup_cosine(optimizer: torch.optim.Optimizer, steps: float, warmup: float) -> torch.optim.lr_scheduler.LambdaLR:
     """Rise linearly for the share `warmup` of `steps`, then fall along a cosine. An endless run keeps its rate."""
-    rising = math.ceil(warmup * steps) if 0 < steps < math.inf else 0
 
     def factor(step: int) -> float:
         if not 0 < steps < math.inf:
             return 1.0
-        if step < rising:
-            return (step + 1) / rising
-        return 0.5 + 0.5 * math.cos(math.pi * min(1.0, (step + 1 - rising) / (steps + 1 - rising)))
+        peak = max(0, math.ceil(warmup * steps) - 1)
+        if step <= peak:
+            return (step + 1) / (peak + 1)
+        return 0.5 + 0.5 * math.cos(math.pi * min(1.0, (step - peak) / (steps - peak)))
 
     return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -127,11 +127,6 @@ def test_a_mistake_gives_one_line(args, cause, capsys):
     assert cause in error_of(capsys, "fit", *FCOS, *args.split())
 
 
-def test_detr_clips_its_gradients_under_mixed_precision():
-    flags = [*tiny_flags("detr"), "--trainer.precision=bf16-mixed", "--data.root", coco_folder(count=5)]
-    assert metrics(run("fit", "--config", CONFIGS / "detr.yaml", *flags))["curve"][-1]["step"] == 1
-
-
 def test_a_second_file_over_the_same_folder_is_scored_whole_unless_it_has_no_box(capsys):
     drawn = list(scenes("data", 16).items())
     save("data/train.json", coco(dict(drawn[:10])))

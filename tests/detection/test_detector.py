@@ -1,9 +1,14 @@
 import pytest
 import torch
 from lightning import Trainer
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch.nn.utils import get_total_norm
 from torchvision.models import WeightsEnum
 from torchvision.models.detection import FCOS_ResNet50_FPN_Weights, fcos_resnet50_fpn
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, box_convert
+from torchvision.transforms.functional import normalize
 
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
 from rgc_lightning.detection.metrics import Result, average_precisions, mean_average_precision
@@ -128,3 +133,41 @@ def test_a_crowded_image_gets_every_box_that_the_network_gives():
     arguments = {"score_thresh": 0.0, "nms_thresh": 1.0, "detections_per_img": 150}
     model = tiny("fcos", num_classes=3, network_args=arguments).eval()
     assert len(model([torch.rand(3, 64, 64)])[0]["boxes"]) == 150
+
+
+def test_map_is_that_of_cocos_evaluator():
+    """Ten boxes a class put every recall exactly on one of the thresholds."""
+    corners, labels = torch.randint(200, (20, 2)).float(), torch.arange(20) % 2
+    boxes, scores = torch.cat([corners, corners + 20], 1), torch.rand(20)
+    guesses = boxes + torch.randint(-4, 5, (20, 4))
+    found = {"boxes": guesses, "labels": labels, "scores": scores}
+    ours = mean_average_precision([Result(found, {"boxes": boxes, "labels": labels})])
+
+    def records(boxes):
+        rows = zip(box_convert(boxes, "xyxy", "xywh").tolist(), labels.tolist(), scores.tolist(), strict=True)
+        return [{"image_id": 0, "bbox": box, "category_id": label, "score": score} for box, label, score in rows]
+
+    annotations = [each | {"id": at, "area": 400, "iscrowd": 0} for at, each in enumerate(records(boxes), 1)]
+    save("truth.json", {"images": [{"id": 0}], "annotations": annotations, "categories": [{"id": 0}, {"id": 1}]})
+    truth = COCO("truth.json")
+    evaluator = COCOeval(truth, truth.loadRes(records(guesses)), "bbox")
+    evaluator.evaluate()
+    evaluator.accumulate()
+    evaluator.summarize()
+    assert [ours["map"], ours["map_50"]] == pytest.approx(evaluator.stats[:2], abs=1e-6)
+
+
+@pytest.mark.parametrize(("settings", "bound"), [({"precision": "bf16-mixed"}, 0.1), ({"gradient_clip_val": 0.5}, 0.5)])
+def test_detr_clips_its_gradients(settings, bound):
+    model, data = tiny("detr"), DetectionDataModule(coco_folder(count=5))
+    state = fit(model, data, limit_val_batches=0, **settings).optimizers[0].state
+    # After one step, AdamW's first moment is a tenth of the gradient that it was given.
+    assert 10 * get_total_norm([each["exp_avg"] for each in state.values()]) == pytest.approx(bound, rel=1e-3)
+
+
+def test_detr_is_given_normalised_images_padded_with_zeros():
+    model, images, given = tiny("detr", num_classes=2).eval(), [torch.rand(3, 40, 64), torch.rand(3, 64, 50)], {}
+    model.network.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True)
+    model(images)
+    expected = normalize(images[0], IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    torch.testing.assert_close(given["pixel_values"][0], torch.nn.functional.pad(expected, (0, 0, 0, 24)))

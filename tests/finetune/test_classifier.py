@@ -8,7 +8,7 @@ from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.training.curve import ValidationCurve
 from tests.photos import photos
-from tests.toys import loader, trainer
+from tests.toys import trainer
 
 
 def train(*callbacks, backbone="test_resnet", settings=None, **options):
@@ -22,20 +22,21 @@ def train(*callbacks, backbone="test_resnet", settings=None, **options):
     "options",
     [
         {"backbone": "test_vit"},
-        {"optimizer": "sgd", "lr": 1e-3},
+        {"optimizer": "sgd"},
         {"mixup": 0.2, "cutmix": 1.0},
-        {"class_weights": "balanced"},
-        {"ema": 0.999},
+        {"ema": 0.5, "class_weights": "balanced"},
         {"gated_hidden": 4, "gated_factors": 6},
         {"settings": {"precision": "bf16-mixed"}},
         {"settings": {"precision": "bf16-mixed", "gradient_clip_val": 1.0}},
     ],
 )
-def test_options_start_and_end_with_a_working_model(options):
-    _, points = train(**options)
-    assert [point["step"] for point in points] == [0, 3, 6]
-    assert points[0]["val/acc"] == 1
-    assert points[-1]["val/acc"] > 0.6
+def test_options_learn_from_a_random_head_and_start_solved_with_rgc(options):
+    curve, options = ValidationCurve(), {"backbone": "test_resnet", **options}
+    settings, data = options.pop("settings", {}), ImageDataModule(photos("data"), 32, batch_size=8)
+    model = ImageClassifier(pretrained=False, **options)
+    trainer(curve, max_epochs=8, **settings).fit(model, data)
+    assert curve.points[-1]["val/loss"] < 0.8 * curve.points[0]["val/loss"]
+    assert train(settings=settings | {"max_epochs": 0}, **options)[1][0]["val/acc"] == 1
 
 
 @pytest.mark.parametrize(
@@ -118,15 +119,6 @@ def test_a_loaded_model_is_validated_on_its_own_split_and_predicts():
     assert data.samples == trained.samples
     (chances,) = trainer().predict(model, data.val_dataloader())
     assert chances.argmax(1).tolist() == data.dataset("val").targets.tolist()
-
-
-def test_class_weights_weigh_the_loss():
-    images, labels = torch.randn(4, 3, 32, 32), torch.tensor([0, 0, 1, 1])
-    model = ImageClassifier("test_vit", 2, image_size=32, pretrained=False, class_weights=[1, 0], label_smoothing=0)
-    expected = torch.nn.functional.cross_entropy(model(images[:2]), labels[:2])
-    run = trainer(max_epochs=1)
-    run.fit(model, loader(images, labels))
-    torch.testing.assert_close(run.callback_metrics["train/loss"], expected)
 
 
 def test_a_checkpoint_carries_all_it_needs(monkeypatch):

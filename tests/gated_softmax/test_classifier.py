@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 
 from rgc_lightning import RGCHeadInit
@@ -101,3 +102,12 @@ def test_centring_keeps_a_solved_head_and_the_hidden_bias():
     assert model.mean.min() > 10
     assert (model(inputs + 20).argmax(1) == labels).all()
     assert (model.layer.hidden_bias == -3).all()
+
+
+def test_the_learning_rate_falls_from_its_peak_along_a_cosine_and_biases_do_not_decay(bars):
+    model, seen = make_model(lr=0.1, weight_decay=0.2), []
+    watch = LambdaCallback(on_before_optimizer_step=lambda *args: seen.append(args[2].param_groups[0]["lr"]))
+    (trainer := make_trainer(callbacks=watch)).fit(model, row_loader(bars, 30))
+    assert seen == pytest.approx([0.1, 0.085355, 0.05, 0.014645], abs=1e-6)
+    decays = {each: group["weight_decay"] for group in trainer.optimizers[0].param_groups for each in group["params"]}
+    assert [name for name, each in model.layer.named_parameters() if decays[each]] == ["weight", "filters"]

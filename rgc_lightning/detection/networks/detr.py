@@ -11,12 +11,12 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import box_convert
-from torchvision.transforms.functional import normalize
 from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
 from rgc_lightning.detection.networks.family import Blueprint, Family, State, keep_float32
 from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run
+from rgc_lightning.devices import send
 
 DEFAULT_WEIGHTS = "facebook/detr-resnet-50"
 
@@ -102,16 +102,16 @@ def _settings() -> set[str]:
 
 
 def _extent(image: Tensor) -> Tensor:
-    return torch.tensor([image.shape[2], image.shape[1]] * 2).to(image.device, non_blocking=True)
+    return send(torch.tensor([image.shape[2], image.shape[1]] * 2), image.device)
 
 
 def _padded(images: list[Tensor]) -> dict[str, Tensor]:
     height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
     pixels = images[0].new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2)  # channels last
     mask = pixels.new_zeros((len(images), height, width), dtype=torch.int64)
+    # torchvision's `normalize` would wait for the device three times an image.
+    mean, std = send(torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD]), pixels.device)[:, :, None, None]
     for row, image in enumerate(images):
-        pixels[row, :, : image.shape[1], : image.shape[2]] = normalize(
-            image, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-        )
+        pixels[row, :, : image.shape[1], : image.shape[2]] = (image - mean) / std
         mask[row, : image.shape[1], : image.shape[2]] = 1
     return {"pixel_values": pixels, "pixel_mask": mask}
