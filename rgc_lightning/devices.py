@@ -44,8 +44,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def synchronize(device: torch.device) -> None:
     """Wait for the work that is queued on `device`."""
-    if _is_accelerator(device):
-        torch.accelerator.synchronize(device)
+    torch.zeros((), device=device).item()  # `torch.accelerator.synchronize` is missing from some backends
 
 
 def free_memory(device: torch.device) -> int:

@@ -13,7 +13,9 @@ import torch
 from benchmarks.measuring import RESULTS, data_folder, quiet_trainer
 from benchmarks.race.cells import BATCH_SIZE, CELLS, MIN_CROP_AREA, ON_GPU, splits_of
 from benchmarks.stock import StockClassifier, stock_loader
-from rgc_lightning.training.network import best_precision, default_device, unfuse_attention
+from rgc_lightning.devices import default_device
+from rgc_lightning.finetune.network import unfuse_attention
+from rgc_lightning.training.network import best_precision
 
 TUNING = RESULTS / "race_tuning.json"  # accuracies alone, which hold on any machine
 RATES = {
@@ -31,7 +33,7 @@ def classes_of(splits):
 
 def precision_of(cell):
     with torch.device("meta"):
-        return best_precision(timm.create_model(cell.backbone), default_device().type)
+        return best_precision(timm.create_model(cell.backbone), default_device())
 
 
 def loader_of(cell, splits, split, network, train=False):
