@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/rgc-lightning demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup --require-simulator
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

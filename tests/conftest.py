@@ -1,14 +1,38 @@
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 from torch.utils.data import BatchSampler, DataLoader
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
 torch.set_num_threads(1)  # the tests run in parallel processes
-settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # `make gpu-check` runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    devices = ["sim-cuda", "sim-mps", "cuda", "mps", "cpu"]
+    parser.addoption("--device", choices=devices, help="run tests/accelerator on this device")
+    parser.addoption("--require-simulator", action="store_true", help="fail if the simulated device cannot run")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(*devices): the values of --device that this test is for")
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        device, marker = config.getoption("device"), item.get_closest_marker("on")
+        if Path(__file__).with_name("accelerator") not in item.path.parents:
+            return True
+        return device in marker.args if marker else device is not None
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,105 @@
+import gc
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from rgc_lightning import RGCHeadInit
+from rgc_lightning.finetune import ImageClassifier, ImageDataModule
+from rgc_lightning.training.curve import ValidationCurve
+from tests.accelerator.steps import PRECISIONS, WaitsInSteps
+from tests.photos import photos
+
+
+def classifier(backbone="test_resnet", **options):
+    torch.manual_seed(0)
+    return ImageClassifier(backbone, pretrained=False, image_size=32, **options)
+
+
+def data(each=10, batch_size=4):
+    return ImageDataModule(photos("data", each), batch_size=batch_size)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "sgd", "ema": 0.9, "class_weights": "balanced"},
+        {"backbone": "test_vit", "mixup": 0.2, "cutmix": 1},
+    ],
+    ids=["resnet", "vit"],
+)
+def test_a_classifier_starts_solved_and_trains(trainer, precision, options):
+    model, curve = classifier(**options), ValidationCurve()
+    trainer(curve, RGCHeadInit(), precision=precision, max_epochs=1).fit(model, data(batch_size=12))
+    first, last = (point["val/loss"] for point in curve.points)
+    assert curve.points[0]["val/acc"] == 1
+    assert first != last < 2
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("32-true", {}),
+        ("bf16-mixed", {"ema": 0.9, "mixup": 0.2, "cutmix": 1.0}),
+        ("16-mixed", {"ema": 0.9, "optimizer": "sgd"}),
+        ("16-mixed", {"backbone": "test_vit", "gated_hidden": 4}),
+    ],
+)
+def test_a_training_step_never_waits(trainer, recorded_waits, precision, options):
+    watch = WaitsInSteps(recorded_waits)
+    trainer(watch, precision=precision, max_epochs=1, limit_val_batches=0).fit(classifier(**options), data())
+    assert watch.waits == []
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+def test_fp16_skips_none_of_the_first_steps(trainer):
+    model = classifier("test_vit", num_classes=3)
+    torch.nn.init.normal_(model.network.head.weight)  # as large as timm starts MobileNetV3's
+    (run := trainer(precision="16-mixed", max_epochs=1, limit_val_batches=0)).fit(model, data())
+    assert {int(state["step"]) for state in run.optimizers[0].state.values()} == {6}
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+def test_images_reach_the_device_after_two_steps_and_leave_after_fit(trainer, device):
+    def used():
+        gc.collect()
+        return torch.cuda.memory_allocated() if device.type == "cuda" else simulated_memory().used
+
+    images, seen = data(each=100), []
+    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.append(used()))
+    trainer(watch, max_epochs=1, max_steps=3, limit_val_batches=0).fit(classifier(), images)
+    cached = sum(images.dataset(split).cache_file.stat().st_size for split in ("train", "val"))
+    assert seen[2] - seen[1] == pytest.approx(cached, rel=0.05)
+    assert used() <= seen[0]
+
+
+def simulated_memory():
+    from tests.accelerator.simulator import memory
+
+    return memory
+
+
+@pytest.mark.on("sim-cuda")
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward"])
+def test_training_goes_on_from_the_memory_map_when_memory_runs_out(trainer, monkeypatch, capsys, hook):
+    def fill_memory(run, *_):
+        if run.global_step == 3 and memory.capacity == 2**40:
+            monkeypatch.setattr(memory, "capacity", memory.used)
+
+    memory, images, models = simulated_memory(), data(each=400), [classifier("test_vit", num_classes=3) for _ in "ab"]
+    for model, callbacks in zip(models, ([], [LambdaCallback(**{hook: fill_memory})]), strict=True):
+        torch.manual_seed(0)
+        gc.collect()
+        trainer(*callbacks, max_epochs=1, max_steps=5, limit_val_batches=0).fit(model, images)
+    assert capsys.readouterr().out.count("now read from the disk cache") == 1
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+@pytest.mark.on("sim-cuda")
+def test_running_out_of_memory_with_nothing_to_free_is_raised(trainer, monkeypatch):
+    memory = simulated_memory()
+    fill = LambdaCallback(on_before_backward=lambda *_: monkeypatch.setattr(memory, "capacity", 0))
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer(fill, max_epochs=1).fit(classifier(), data())

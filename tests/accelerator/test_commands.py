@@ -1,0 +1,29 @@
+import pytest
+
+from rgc_lightning.cli import main
+from tests.photos import COLOURS, fit, metrics, photos, rows, run
+
+
+@pytest.fixture
+def on_device(device):
+    for library in ("jsonargparse", "matplotlib"):
+        pytest.importorskip(library)
+    return "--trainer.accelerator", device.type
+
+
+@pytest.mark.parametrize("precision", ["null", "bf16-mixed", "16-mixed"])
+def test_fit_test_and_predict(on_device, precision):
+    flags = *on_device, "--trainer.precision", precision
+    folder = fit(photos("data"), *flags, "--model.ema", 0.9)
+    assert metrics(folder)["initial"]["val/acc"] == 1
+    tested = metrics(run("test", "--ckpt_path", folder / "last.ckpt", *flags))
+    assert tested["test/loss"] == pytest.approx(metrics(folder)["final"]["val/loss"], abs=0.02)
+    main(["predict", "--ckpt_path", "best", "--data.root", "data", *(on_device if precision == "null" else flags)])
+    assert [row["label"] for row in rows("predictions.csv")] == [name for name in sorted(COLOURS) for _ in range(10)]
+
+
+def test_a_checkpoint_starts_as_the_cpus_and_opens_on_the_cpu(on_device):
+    on_cpu, folder = fit(photos("data")), fit("data", *on_device)
+    assert metrics(folder)["initial"]["val/loss"] == pytest.approx(metrics(on_cpu)["initial"]["val/loss"], abs=0.02)
+    scored = metrics(run("validate", "--ckpt_path", folder / "last.ckpt", "--trainer.accelerator", "cpu"))
+    assert scored["val/loss"] == pytest.approx(metrics(folder)["final"]["val/loss"], abs=0.01)
