@@ -1,6 +1,7 @@
 """What the benchmarks share: timing, and a results file that is saved as it grows."""
 
 import argparse
+import itertools
 import json
 import logging
 import os
@@ -11,6 +12,8 @@ import zlib
 from pathlib import Path
 
 import torch
+
+from rgc_lightning.devices import default_device, synchronize
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -26,13 +29,13 @@ def hardware():
     return ", ".join([*parts, f"{len(os.sched_getaffinity(0))} cores"])
 
 
-def record(benchmark, case, **figures):
+def record(benchmark, case, folder=RESULTS, **figures):
     """Print `figures` and merge them into results/`benchmark`.json under this hardware."""
-    path = RESULTS / f"{benchmark}.json"
+    path = folder / f"{benchmark}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     rounded = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in figures.items()}
     results.setdefault(hardware(), {})[case] = rounded
-    RESULTS.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(f"{case}: {rounded}", flush=True)
 
@@ -57,8 +60,7 @@ def peak_megabytes():
 
 
 def now():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    synchronize(default_device())
     return time.perf_counter()
 
 
@@ -80,3 +82,15 @@ def quiet_trainer(**settings):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return L.Trainer(**{"devices": 1, "num_sanity_val_steps": 0, **off, **settings})
+
+
+def epoch_seconds(module, data, epochs, **settings):
+    """Return the seconds of the first epoch, from the call to `fit`, and of the fastest later one."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    ends = []
+    clock = LambdaCallback(on_train_epoch_end=lambda *_: ends.append(now()))
+    trainer = quiet_trainer(max_epochs=epochs, callbacks=[clock], limit_val_batches=0, **settings)
+    started = now()
+    trainer.fit(module, data)
+    return ends[0] - started, min(later - earlier for earlier, later in itertools.pairwise(ends))

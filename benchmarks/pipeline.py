@@ -4,7 +4,6 @@ python -m benchmarks.pipeline --data DATA   # DATA holds flowers102/
 """
 
 import argparse
-import itertools
 import multiprocessing
 import statistics
 import tempfile
@@ -12,27 +11,16 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 
-from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
+from benchmarks.measuring import epoch_seconds, now, peak_megabytes, quiet_trainer, race, record
 from benchmarks.stock import StockClassifier, stock_loader
-from rgc_lightning.devices import default_device
+from rgc_lightning.devices import default_device, is_host
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.finetune.predict import predict
 from rgc_lightning.training.inference import find_images
 
 DEVICE = default_device()
 CLASSES = 102
-
-
-def epoch_seconds(module, precision, epochs, *data, **loaders):
-    """Return the seconds of the first epoch, from the call to `fit`, and of the fastest later one."""
-    ends = []
-    clock = LambdaCallback(on_train_epoch_end=lambda *_: ends.append(now()))
-    trainer = quiet_trainer(max_epochs=epochs, precision=precision, callbacks=[clock], limit_val_batches=0)
-    started = now()
-    trainer.fit(module, *data, **loaders)
-    return ends[0] - started, min(later - earlier for earlier, later in itertools.pairwise(ends))
 
 
 def throughput(options):
@@ -42,11 +30,11 @@ def throughput(options):
         fastest, figures = ours.best_precision(DEVICE), {}
         with tempfile.TemporaryDirectory() as empty_cache:
             data = ImageDataModule(train, size, batch, val_fraction=0, cache_dir=empty_cache)
-            seconds = {f"ours_{fastest}": epoch_seconds(ours, fastest, options.epochs, data)}
+            seconds = {f"ours_{fastest}": epoch_seconds(ours, data, options.epochs, precision=fastest)}
         for precision in dict.fromkeys([fastest, "32-true"]):
             stock = StockClassifier(backbone, CLASSES, size)
             loader = stock_loader(train, stock.model, size, batch, train=True)
-            seconds[f"stock_{precision}"] = epoch_seconds(stock, precision, options.epochs, loader)
+            seconds[f"stock_{precision}"] = epoch_seconds(stock, loader, options.epochs, precision=precision)
         for name, (first, later) in seconds.items():
             figures |= {f"{name}_first_epoch": len(loader.dataset) / first, name: len(loader.dataset) / later}
         record("pipeline", f"training images a second, {backbone}, {size} px, batch {batch}", **figures)
@@ -123,7 +111,7 @@ def growth(options):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (growth, throughput, prediction, accuracy)}
-    on_gpu = DEVICE.type == "cuda"
+    on_gpu = not is_host(DEVICE)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

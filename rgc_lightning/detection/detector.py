@@ -41,10 +41,10 @@ class ObjectDetector(FineTuneModule):
         fpn_channels: Width of the feature pyramid on a `backbone`.
         network_args: More arguments for torchvision's detector, such as box_score_thresh, or for `DetrConfig`.
         lr: The peak learning rate.
-        weight_decay: Biases and norms have none.
-        warmup: Share of the steps in which the rate rises.
-        head_lr_multiplier: The classification layer's rate over `lr`. By default 1.
-        backbone_lr_multiplier: The backbone's rate over `lr`; 0 freezes it. By default 0.1 for DETR, and else 1.
+        weight_decay: AdamW's weight decay. Biases and norm layers have none.
+        warmup: Share of the steps in which the learning rate rises.
+        head_lr_multiplier: The classification layer's learning rate over `lr`. By default 1.
+        backbone_lr_multiplier: The backbone's learning rate over `lr`; 0 freezes it. Default: 0.1 for DETR, else 1.
         freeze_bn: Keep BatchNorm's pretrained running statistics, which batches of a few images cannot replace.
     """
 

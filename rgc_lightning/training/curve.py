@@ -37,13 +37,13 @@ class ValidationCurve(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Lightning's sanity check is a validation at just the right moment; it only has to see every batch.
+        # Lightning's sanity check runs before the first step. Over all batches, it is a full validation.
         if stage == "fit" and trainer.num_sanity_val_steps:
             trainer.num_sanity_val_steps = math.inf
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # An `RGCHeadInit` earlier in the list has run by now; a later one has no report yet, and runs on the clock.
+        # Count the seconds of an `RGCHeadInit` that ran before this hook. One that runs after it is timed here.
         reports = [getattr(callback, "report", None) for callback in trainer.callbacks]  # type: ignore[attr-defined]
         self._seconds = sum(getattr(report, "seconds", 0.0) for report in reports)
         self._seconds += self.points[-1][SECONDS] if self.points else 0.0

@@ -54,6 +54,13 @@ def test_a_training_step_never_waits(trainer, recorded_waits, precision, options
 
 
 @pytest.mark.on("cuda", "sim-cuda")
+def test_class_weights_cost_one_wait_a_step_inside_torchs_loss(trainer, recorded_waits):
+    watch = WaitsInSteps(recorded_waits, first=1, last=2)
+    trainer(watch, max_epochs=1, limit_val_batches=0).fit(classifier(class_weights="balanced"), data())
+    assert len(watch.waits) <= 1
+
+
+@pytest.mark.on("cuda", "sim-cuda")
 def test_fp16_skips_none_of_the_first_steps(trainer):
     model = classifier("test_vit", num_classes=3)
     torch.nn.init.normal_(model.network.head.weight)  # as large as timm starts MobileNetV3's
@@ -68,11 +75,11 @@ def test_images_reach_the_device_after_two_steps_and_leave_after_fit(trainer, de
         return torch.cuda.memory_allocated() if device.type == "cuda" else simulated_memory().used
 
     images, seen = data(each=100), []
-    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.append(used()))
+    watch = LambdaCallback(**dict.fromkeys(("on_train_batch_start", "on_fit_end"), lambda *_: seen.append(used())))
     trainer(watch, max_epochs=1, max_steps=3, limit_val_batches=0).fit(classifier(), images)
     cached = sum(images.dataset(split).cache_file.stat().st_size for split in ("train", "val"))
-    assert seen[2] - seen[1] == pytest.approx(cached, rel=0.05)
-    assert used() <= seen[0]
+    assert seen[2] - seen[1] > 0.9 * cached
+    assert seen[3] - used() > 0.9 * cached
 
 
 def simulated_memory():

@@ -11,14 +11,13 @@ from tests.scenes import TINY, coco_folder
 
 @pytest.fixture
 def detection():
-    for library in ("matplotlib", "faster_coco_eval"):
-        pytest.importorskip(library)
+    pytest.importorskip("matplotlib")
     return pytest.importorskip("rgc_lightning.detection")
 
 
 def tiny(detection, architecture):
     if architecture == "detr":
-        pytest.importorskip("transformers")
+        pytest.importorskip("transformers", "5.27")
     return detection.ObjectDetector(architecture, pretrained=False, image_size=64, **TINY[architecture])
 
 
@@ -33,11 +32,12 @@ def tiny(detection, architecture):
 )
 def test_a_detector_is_solved_trained_and_scored(trainer, detection, architecture, precision):
     model, callback = tiny(detection, architecture), RGCHeadInit()
-    run = trainer(callback, precision=precision, max_epochs=1, num_sanity_val_steps=0)
-    run.fit(model, detection.DetectionDataModule(coco_folder(count=5), batch_size=2))
+    run = trainer(callback, precision=precision, max_epochs=1, limit_val_batches=0)
+    run.fit(model, data := detection.DetectionDataModule(coco_folder(count=5), batch_size=2))
     assert callback.report.status == "solved"
     assert torch.isfinite(run.callback_metrics["train/loss"])
-    assert 0 <= run.callback_metrics["val/map_50"] <= 1
+    pytest.importorskip("faster_coco_eval")
+    assert 0 <= trainer(precision=precision).validate(model, data, verbose=False)[0]["val/map_50"] <= 1
 
 
 @pytest.mark.on("cuda", "sim-cuda")

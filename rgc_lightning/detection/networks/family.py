@@ -1,4 +1,4 @@
-"""What `ObjectDetector` needs of a library of detectors."""
+"""The interface through which `ObjectDetector` uses a detection library."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -31,9 +31,9 @@ class Family(ABC):
 
     Attributes:
         class_layer: The dotted name of the last classification layer, which is all that a change of classes replaces.
-        backbone: The dotted name of the part that was pretrained on whole images.
-        backbone_lr_multiplier: The usual rate of that part over the others'.
-        gradient_clip: The usual bound on the gradient's norm.
+        backbone: The dotted name of the backbone.
+        backbone_lr_multiplier: The default ratio of the backbone's learning rate to the others'.
+        gradient_clip: The default limit of the gradient's norm.
     """
 
     class_layer: str
@@ -77,7 +77,7 @@ class Family(ABC):
 
 
 def keep_float32(*modules: nn.Module) -> None:
-    """Widen the outputs of `modules` under autocast.
+    """Cast the outputs of `modules` to float32 under autocast.
 
     Anchors and decoded boxes take the type of those outputs, and bfloat16 rounds a coordinate past 512 to four pixels.
     """

@@ -23,8 +23,8 @@ class TimmPyramid(nn.Module):
 
     def __init__(self, backbone: str, pretrained: bool, channels: int, two_stage: bool, image_size: int) -> None:
         super().__init__()
-        sketch: Any = meta_model(backbone, {"features_only": True})
-        reductions, widths = sketch.feature_info.reduction(), sketch.feature_info.channels()
+        meta: Any = meta_model(backbone, {"features_only": True})
+        reductions, widths = meta.feature_info.reduction(), meta.feature_info.channels()
         self._strides = (4, 8, 16, 32) if two_stage else (8, 16, 32)
         deepest_first = range(len(reductions) - 1, -1, -1)
         self._sources = [
@@ -32,10 +32,10 @@ class TimmPyramid(nn.Module):
         ]
         self._reductions = reductions
 
-        self.preprocessing = Preprocessing.from_timm(sketch.pretrained_cfg, image_size)
+        self.preprocessing = Preprocessing.from_timm(meta.pretrained_cfg, image_size)
         self._side: int | None = None
         arguments: dict[str, Any] = {}
-        if sketch.pretrained_cfg.get("fixed_input_size"):
+        if meta.pretrained_cfg.get("fixed_input_size"):
             self._side = arguments["img_size"] = _rounded_up(_rounded_up(image_size, _PADDING), max(reductions))
         self.body = timm.create_model(backbone, pretrained=pretrained, features_only=True, **arguments)
         self._is_channels_last = getattr(self.body, "output_fmt", None) == "NHWC"

@@ -106,7 +106,7 @@ class Torchvision(Family):
 
 
 def _fix_pooling_scales(pool: Any) -> None:
-    """torchvision guesses them once, from the first batch's height, and is off by two for a low image that it pads."""
+    """Set RoIAlign's scales. torchvision infers them from the first batch, wrongly if that is wide and padded."""
     pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(2, 5)
 
 
