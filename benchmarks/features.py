@@ -3,19 +3,19 @@
 import timm
 import torch
 
+from rgc_lightning import init_head
 from rgc_lightning.devices import default_device
-from rgc_lightning.gaussian import FeatureSummary, FitOptions, LinearHead, fit_head
+from rgc_lightning.gaussian import LinearHead
 
 DEVICE = default_device()
-PAPER = FitOptions(ridge=0.1, calibration="pretrained", priors="uniform")
+PAPER = {"ridge": 0.1, "calibration": "pretrained", "priors": "uniform"}
 
 
 def head_from(batches, width, classes, options, device="cpu"):
-    summary = FeatureSummary(width, classes, options.sample_rows(width, classes), device)
-    for features, labels in batches:
-        summary.update(features, labels)
-    summary.finish()
-    return fit_head(summary, options, LinearHead(torch.randn(1000, width), torch.zeros(1000))).head
+    layer = torch.nn.Linear(width, classes, device=device)
+    reference = {"reference": torch.nn.Linear(width, 1000)} if options.get("calibration") == "pretrained" else {}
+    init_head(layer, batches, max_samples=None, overwrite=True, verbose=False, **options, **reference)
+    return LinearHead(layer.weight.detach().double(), layer.bias.detach().double())
 
 
 def accuracy_of(head, features, labels):

@@ -18,7 +18,6 @@ from benchmarks.splits import images_of
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning import RGCHeadInit, init_head
 from rgc_lightning.finetune import ImageDataModule
-from rgc_lightning.gaussian import FitOptions
 
 
 def against_lda(data):
@@ -31,7 +30,7 @@ def against_lda(data):
             lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
             seconds, heads = race(
                 repeats=2,
-                default=lambda: head_from(*problem, FitOptions()),
+                default=lambda: head_from(*problem, {}),
                 paper=lambda: head_from(*problem, PAPER),
                 lda=lambda: lda.fit(rows.numpy(), labels.numpy()),
             )
@@ -50,7 +49,7 @@ def against_logistic_regression(data):
     for name, size in (("flowers102", 128), ("grocery81", 128), ("rsscn7", 128), ("cifar100", 64)):
         images = images_of(data, name, size, augment=False)
         (rows, labels), (unseen, truth) = (features_of("resnet18", images.dataset(s)) for s in ("train", "test"))
-        peer, options = LogisticRegressionCV(), FitOptions(solver="logistic")
+        peer, options = LogisticRegressionCV(), {"solver": "logistic"}
         seconds, heads = race(
             repeats=1,
             logistic=lambda: head_from([(rows, labels)], 512, images.num_classes, options),
@@ -105,9 +104,9 @@ def imagenet_size(_):
     labels = torch.randint(1000, (1_280_000,), device="cuda")
     rows = torch.randn(len(labels), 2048, device="cuda").add_(0.05 * torch.randn(1000, 2048, device="cuda")[labels])
     batches = list(zip(rows.split(256), labels.split(256), strict=True))
-    head_from(batches[:20], 2048, 1000, FitOptions(), "cuda")  # loads the kernels
+    head_from(batches[:20], 2048, 1000, {}, "cuda")  # loads the kernels
     started = now()
-    head_from(batches, 2048, 1000, FitOptions(), "cuda")
+    head_from(batches, 2048, 1000, {}, "cuda")
     record("solve", "1.28 M rows, width 2048, 1000 classes", seconds=now() - started)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rgc_lightning.callback import RGCHeadInit
     from rgc_lightning.gaussian import ClassStatistics
-    from rgc_lightning.heads import DetectorAdapter, HeadReport, init_head
+    from rgc_lightning.heads import DetectorAdapter, HeadInitError, HeadReport, init_head
     from rgc_lightning.layers.gated_softmax import GatedSoftmax
     from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 
@@ -14,6 +14,7 @@ __all__ = [
     "ClassStatistics",
     "DetectorAdapter",
     "GatedSoftmax",
+    "HeadInitError",
     "HeadReport",
     "MultiDepthClassifier",
     "RGCHeadInit",
@@ -25,6 +26,7 @@ _HOMES = {
     "ClassStatistics": "gaussian",
     "DetectorAdapter": "heads",
     "GatedSoftmax": "layers.gated_softmax",
+    "HeadInitError": "heads",
     "HeadReport": "heads",
     "MultiDepthClassifier": "layers.multi_depth",
     "RGCHeadInit": "callback",

@@ -12,7 +12,7 @@ from benchmarks.features import PAPER, features_of, head_from
 from benchmarks.measuring import race
 from benchmarks.splits import images_of
 from rgc_lightning.gaussian import LinearHead
-from rgc_lightning.gaussian.solve import match_reference
+from rgc_lightning.gaussian.discriminant import match_reference
 
 DATASET, BACKBONE, SIZE = "flowers102", "resnet18", 96
 

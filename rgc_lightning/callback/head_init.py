@@ -9,33 +9,31 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from typing_extensions import override
 
-from rgc_lightning.callback.data import overrides
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
-from rgc_lightning.callback.solving import ranks_of, solve_in_trainer
-from rgc_lightning.gaussian.fit import Calibration, Priors, Solver
+from rgc_lightning.callback.training import overrides, solve_in_trainer
+from rgc_lightning.capture.layers import named_modules
+from rgc_lightning.capture.ranks import Ranks
+from rgc_lightning.capture.state import Change, fingerprint, patched_method, training_norms
+from rgc_lightning.gaussian.discriminant import Priors
 from rgc_lightning.heads import HeadInitError, HeadReport
-from rgc_lightning.heads.feature_pass import fingerprint
-from rgc_lightning.heads.layers import named_modules
-from rgc_lightning.heads.norms import training_norms
-from rgc_lightning.heads.options import NormStats, Options
-from rgc_lightning.heads.state import Change, replaced_method
 from rgc_lightning.output.console import say
+from rgc_lightning.tasks.task import Calibration, NormStats, OnUnsupported, Options, Solver
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
+_RESUMED = "The run is resumed from a checkpoint."
 _LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 
 
 class RGCHeadInit(Callback):
     """Start fine-tuning from a head solved in closed form instead of a random one.
 
-    At fit start it streams the training data through the model once and writes a regularised Gaussian classifier into
-    the head. It changes the head, the running statistics of norm layers that are about to train and, when asked, the
-    head's learning rate; after an error, nothing. The outcome is printed, logged and kept in `report`.
-
-    In a detector that has a `DetectorAdapter`, the head is the classification layer, and a sample is an image.
+    At fit start it streams the training data through the model once, solves each head for the loss that
+    `training_step` applies to it, and checks the result against that loss. It changes the heads, the running statistics
+    of norm layers that are about to train and, when asked, the head's learning rate; after an error, nothing. The
+    outcome is printed, logged and kept in `report`.
 
     Args:
-        head: Dotted name of the head, or a list of names. By default, the last layer before the loss.
+        head: Dotted name of the head, or a list of names. By default, each layer that the loss reads.
         ridge: The epsilon added to the covariance's diagonal, or "auto" to choose it by leave-one-out.
         calibration: How sharp the logits are. "auto": soft enough to fine-tune from, or "predictive" if the backbone
             will not train. "predictive": calibrated on held-out rows. "pretrained": like the pretrained head, as in the
@@ -51,7 +49,8 @@ class RGCHeadInit(Callback):
             call that with images and targets.
         ignore_index: Rows with this label are left out, as are rows that the loss ignores.
         disable_head_lr_multiplier: Give the head's parameter groups the backbone's learning rate and schedule.
-        overwrite: Replace a head that is trained already. A resume or a second `fit` never does.
+        overwrite: Replace a head that is trained already, or frozen. A resume or a second `fit` never does.
+        on_unsupported: "raise" a `HeadInitError` for a model or data that cannot be solved, or "skip" with one line.
     """
 
     def __init__(
@@ -71,6 +70,7 @@ class RGCHeadInit(Callback):
         ignore_index: int = -100,
         disable_head_lr_multiplier: bool = False,
         overwrite: bool = False,
+        on_unsupported: OnUnsupported = "raise",
     ) -> None:
         self.options = Options(
             head=head,
@@ -85,6 +85,7 @@ class RGCHeadInit(Callback):
             forward=forward,
             ignore_index=ignore_index,
             overwrite=overwrite,
+            on_unsupported=on_unsupported,
         )
         self.dataloader = dataloader
         self.disable_head_lr_multiplier = disable_head_lr_multiplier
@@ -94,7 +95,7 @@ class RGCHeadInit(Callback):
 
     def _reset(self) -> None:
         self._heads: list[str] = []
-        self._resumed = False
+        self._skip_reason = ""
         self._postponed = False
         self._unhook = ExitStack()
         # Until the first step: the change, and the norm modes and weights under which it was solved.
@@ -113,45 +114,47 @@ class RGCHeadInit(Callback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._heads = state_dict["heads"] or self._heads
-        self._resumed |= bool(self._heads)
+        self._skip_reason = self._skip_reason or (_RESUMED if self._heads else "")
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Latched, because the learning-rate and batch-size finders load checkpoints of their own at fit start.
-        self._resumed |= checkpoint["global_step"] > 0
+        self._skip_reason = self._skip_reason or (_RESUMED if checkpoint["global_step"] > 0 else "")
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
+        self.report = None
+        self._reset()
         if sharding := _SHARDING_STRATEGIES.intersection(cls.__name__ for cls in type(trainer.strategy).__mro__):
-            raise HeadInitError(
+            reason = (
                 f"RGCHeadInit cannot write a head that {min(sharding)} shards. Remove the callback, and call "
                 "`init_head(model, dataloader)` before the model is wrapped."
             )
-        self.report = None
-        self._reset()
+            if self.options.on_unsupported == "raise":
+                raise HeadInitError(reason)
+            self._skip_reason = reason
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumed:
-            self._publish(trainer, self._skipped("The run is resumed from a checkpoint."))
-        elif self._is_second_fit(pl_module):
-            self._heads = list(self._left_behind)
-            self._publish(trainer, self._skipped("An earlier `fit` has started this head already."))
-        else:
-            try:
-                self._solve(trainer, pl_module)
-            except HeadInitError:
+        if not self._skip_reason and self._is_second_fit(pl_module):
+            self._heads, self._skip_reason = list(self._left_behind), "An earlier `fit` has started this head already."
+        if self._skip_reason:
+            self._publish(trainer, HeadReport(status="skipped", heads=tuple(self._heads), notes=(self._skip_reason,)))
+            return
+        try:
+            self._solve(trainer, pl_module)
+        except HeadInitError:
+            raise
+        except Exception as error:
+            # The loader or the step may need something that is set up later. If not, the error comes back then.
+            is_unset = isinstance(error, AttributeError | TypeError)
+            has_late_hook = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
+            self._postponed = _on_any_rank(trainer, is_unset or has_late_hook)
+            if not self._postponed:
                 raise
-            except Exception as error:
-                # The loader or the step may need something that is set up later. If not, the error comes back then.
-                is_unset = isinstance(error, AttributeError | TypeError)
-                has_late_hook = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
-                self._postponed = any(ranks_of(trainer).gather(is_unset or has_late_hook))
-                if not self._postponed:
-                    raise
-                say(f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
+            say(f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,20 +162,26 @@ class RGCHeadInit(Callback):
         self._disable_multiplier(trainer, pl_module)
 
     @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unhook.close()
         if self._provisional is None and not self._postponed:
             return
-        # The module's own hook runs after every callback's, and is the last that can freeze BatchNorm or load weights.
-        hook = pl_module.on_train_batch_start
+        # The module's own batch hook runs after every callback's, and is the last that can freeze BatchNorm, load
+        # weights or write to the batch.
+        transfer, hook, arrived = trainer.strategy.batch_to_device, pl_module.on_train_batch_start, []
+
+        def transfer_and_note(*args: Any, **kwargs: Any) -> Any:
+            arrived.append(fingerprint(batch := transfer(*args, **kwargs)))
+            return batch
 
         def hook_then_settle(batch: Any, batch_idx: int) -> int | None:
             self._unhook.close()
-            before = fingerprint(batch)
             response = hook(batch, batch_idx)
-            self._settle(trainer, pl_module, batch_hook=fingerprint(batch) != before)
+            self._settle(trainer, pl_module, batch_hooks=fingerprint(batch) not in arrived)
             return response
 
-        self._unhook.enter_context(replaced_method(pl_module, "on_train_batch_start", hook_then_settle))
+        self._unhook.enter_context(patched_method(trainer.strategy, "batch_to_device", transfer_and_note))
+        self._unhook.enter_context(patched_method(pl_module, "on_train_batch_start", hook_then_settle))
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -182,6 +191,7 @@ class RGCHeadInit(Callback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unhook.close()
         if self._postponed:
             self._settle(trainer, pl_module)
         self._remember_heads(pl_module)
@@ -192,8 +202,8 @@ class RGCHeadInit(Callback):
         if trainer.state.fn == "fit":
             self._remember_heads(pl_module)
 
-    def _solve(self, trainer: Trainer, module: LightningModule, batch_hook: bool = False) -> None:
-        report, change = solve_in_trainer(trainer, module, self.options, self.dataloader, batch_hook)
+    def _solve(self, trainer: Trainer, module: LightningModule, batch_hooks: bool = False) -> None:
+        report, change = solve_in_trainer(trainer, module, self.options, self.dataloader, batch_hooks)
         try:
             change.apply()
             self._heads = list(report.heads)
@@ -202,24 +212,21 @@ class RGCHeadInit(Callback):
             change.revert()
             self._heads = []
             raise
-        self._provisional = change, self._conditions(module)
+        self._provisional = None if report.status == "skipped" else (change, self._conditions(module))
 
-    def _settle(self, trainer: Trainer, module: LightningModule, batch_hook: bool = False) -> None:
+    def _settle(self, trainer: Trainer, module: LightningModule, batch_hooks: bool = False) -> None:
         """Solve now if that had to wait, or again if a hook has changed what the head will be given."""
-        provisional, needed = self._provisional, self._postponed or batch_hook
+        provisional, needed = self._provisional, self._postponed or batch_hooks
         self._postponed = False
-        if any(ranks_of(trainer).gather(bool(needed or (provisional and provisional[1] != self._conditions(module))))):
+        if _on_any_rank(trainer, needed or (provisional is not None and provisional[1] != self._conditions(module))):
             if provisional:
                 provisional[0].withdraw()
-            self._solve(trainer, module, batch_hook)
+            self._solve(trainer, module, batch_hooks)
         self._provisional = None
 
     def _conditions(self, module: LightningModule) -> tuple[Any, ...]:
         norms = training_norms(module) if self.options.norm_stats == "auto" else []
-        return norms, fingerprint([each.detach().sum(dtype=torch.float32) for each in module.parameters()])
-
-    def _skipped(self, reason: str) -> HeadReport:
-        return HeadReport(status="skipped", heads=tuple(self._heads), notes=(reason,))
+        return norms, fingerprint(list(module.parameters()))
 
     def _publish(self, trainer: Trainer, report: HeadReport) -> None:
         self._disable_multiplier(trainer, trainer.lightning_module)
@@ -231,8 +238,11 @@ class RGCHeadInit(Callback):
 
     def _head_weights(self, module: LightningModule, names: Iterable[str]) -> dict[str, Tensor]:
         modules = named_modules(module)
-        weights = {name: getattr(modules.get(name), "weight", None) for name in names}
-        return {name: weight.detach().cpu().clone() for name, weight in weights.items() if weight is not None}
+        return {
+            name: torch.cat([each.detach().flatten() for each in modules[name].parameters()]).cpu()
+            for name in names
+            if name in modules
+        }
 
     def _remember_heads(self, module: LightningModule) -> None:
         self._left_behind = self._head_weights(module, self._heads)
@@ -244,6 +254,10 @@ class RGCHeadInit(Callback):
         return bool(weights) and all(torch.equal(weight, self._left_behind[name]) for name, weight in weights.items())
 
     def _disable_multiplier(self, trainer: Trainer, module: LightningModule) -> None:
-        names = self._heads or self.options.head_names
+        names = self._heads or [name for name in self.options.head_names if name in named_modules(module)]
         if self.disable_head_lr_multiplier and names:
             self._matched_groups = disable_multiplier(trainer, module, names)
+
+
+def _on_any_rank(trainer: Trainer, condition: bool) -> bool:
+    return any(Ranks(trainer.world_size > 1).gather(condition))

@@ -14,13 +14,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rgc_lightning.callback.internals import SCHEDULER_LAST_RATES, inner_schedulers
+from rgc_lightning.capture.layers import named_modules
 from rgc_lightning.heads import HeadInitError
-from rgc_lightning.heads.layers import named_modules
 
 _HEAD_NAME = re.compile("head|classifier|^fc$")
 _GROUP_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "lr_scale")
-_SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs", "lr_lambdas", "base_values", "warmup_steps")
+_SCHEDULER_LISTS = ("base_lrs", "max_lrs", "min_lrs", "lr_lambdas", "base_values", "warmup_steps", "_last_lr")
 
 
 GroupPair = tuple[dict[str, Any], dict[str, Any]]  # a group of the head's, and the backbone's that it follows
@@ -76,9 +75,9 @@ def _match_backbone_rate(
     pending = list(schedulers)
     while pending:
         scheduler = pending.pop()
-        pending += inner_schedulers(scheduler)
+        pending += getattr(scheduler, "_schedulers", [])  # of a SequentialLR or a ChainedScheduler
         if getattr(scheduler, "optimizer", None) is optimizer:
-            for values in (getattr(scheduler, name, None) for name in (*_SCHEDULER_LISTS, SCHEDULER_LAST_RATES)):
+            for values in (getattr(scheduler, name, None) for name in _SCHEDULER_LISTS):
                 if isinstance(values, list) and len(values) == len(groups):
                     for target in targets:
                         values[target] = _fresh(values[source])

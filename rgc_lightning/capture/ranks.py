@@ -13,9 +13,13 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Collectives over the default process group, which are trivial unless `distributed` and a group exists."""
+    """Collectives over the default process group, which are trivial unless `distributed` and a group exists.
 
-    def __init__(self, distributed: bool) -> None:
+    NCCL moves everything through a GPU: the model's `device` if that is one, and else the current one.
+    """
+
+    def __init__(self, distributed: bool, device: torch.device | None = None) -> None:
+        self._device_index = None if device is None else device.index
         joined = distributed and dist.is_available() and dist.is_initialized()
         self.size = dist.get_world_size() if joined else 1
         self.index = dist.get_rank() if joined else 0
@@ -23,16 +27,18 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
             return tensor
-        # NCCL reduces only CUDA tensors, and a model that is about to be sharded may still be on the CPU.
-        total = tensor.to(torch.device("cuda") if dist.get_backend() == "nccl" else tensor.device, copy=True)
-        dist.all_reduce(total)
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+        with torch.accelerator.device_index(self._device_index):
+            total = tensor.to(tensor.device if tensor.device.type in kinds else kinds[0], copy=True)
+            dist.all_reduce(total)
         return total.to(tensor.device)
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with torch.accelerator.device_index(self._device_index):
+            dist.all_gather_object(values, value)
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rgc_lightning.gaussian.scale import brier_scores
-from rgc_lightning.gaussian.solve import LinearHead
+from rgc_lightning.gaussian.discriminant import LinearHead
 from rgc_lightning.gaussian.summary import Rows, places_in_class
+from rgc_lightning.gaussian.tuning import brier_scores
 
 _PENALTIES = (3, 1, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4)  # on the summed loss, times the total variance
 _FOLDS = 5
@@ -23,30 +23,30 @@ def refine(start: LinearHead, rows: Rows, covariance: Tensor) -> tuple[LinearHea
     centre = rows.features.mean(0)
     variances, axes = torch.linalg.eigh(covariance)
     variances = variances.clamp(min=0).float()
-    features, labels = ((rows.features - centre) @ axes).float(), rows.labels
-    held_out = places_in_class(labels) % _FOLDS == 1
-    fitting, unseen = Rows(features[~held_out], labels[~held_out]), Rows(features[held_out], labels[held_out])
+    rows = rows._replace(features=((rows.features - centre) @ axes).float())
+    held_out = places_in_class(rows.targets) % _FOLDS == 1
+    fitting, unseen = rows.at(~held_out), rows.at(held_out)
     head = LinearHead((start.weight @ axes).float(), start.logits(centre).float()).scaled(0.1)
-    offsets = labels.bincount(minlength=len(head.bias)).float().clamp(min=0.5).log()
+    offsets = rows.targets.bincount(minlength=len(head.bias)).float().clamp(min=0.5).log()
 
     tried: list[tuple[float, float, LinearHead]] = []
     for factor in _PENALTIES:
         penalty = factor * float(variances.sum())
         head = _descend(head, fitting, offsets, penalty, variances, _TRIAL_ITERATIONS)
-        score = float(brier_scores(head.logits(unseen.features), unseen.labels, offsets).mean())
+        score = float(brier_scores(head.logits(unseen.features), unseen.targets, offsets).mean())
         tried.append((score, penalty, head))
     _, penalty, head = min(tried, key=lambda attempt: attempt[0])
     logits = head.logits(unseen.features).double()
-    head = _descend(head, Rows(features, labels), offsets, penalty, variances, _FINAL_ITERATIONS)
+    head = _descend(head, rows, offsets, penalty, variances, _FINAL_ITERATIONS)
     weight = head.weight.double() @ axes.T
-    return LinearHead(weight, head.bias.double() - weight @ centre), Rows(logits, unseen.labels)
+    return LinearHead(weight, head.bias.double() - weight @ centre), unseen._replace(features=logits)
 
 
 def _descend(
     start: LinearHead, rows: Rows, offsets: Tensor, penalty: float, variances: Tensor, iterations: int
 ) -> LinearHead:
     """Run L-BFGS from `start` on rows given along the covariance's axes, in which the Hessian is nearly diagonal."""
-    decay = penalty / len(rows.labels)
+    decay = penalty / len(rows.targets)
     curvature = 0.3 / len(start.bias)  # a typical p (1 - p), which relates the Hessian to the covariance
     stretch = (curvature * variances + decay).rsqrt()
     weight, bias = (start.weight / stretch).requires_grad_(), (start.bias * curvature**0.5).requires_grad_()
@@ -59,7 +59,7 @@ def _descend(
         optimizer.zero_grad()
         head = current()
         loss = (
-            F.cross_entropy(head.logits(rows.features) + offsets, rows.labels) + decay / 2 * head.weight.square().sum()
+            F.cross_entropy(head.logits(rows.features) + offsets, rows.targets) + decay / 2 * head.weight.square().sum()
         )
         loss.backward()
         return loss.detach()

@@ -6,15 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from rgc_lightning.devices import float64_device, is_host, send
+
 _PANEL = 256
 MAX_FEATURES = 16_384
 MAX_WEIGHTS = MAX_FEATURES**2  # 2 GiB in float64, for the covariance and for the means alike
-
-
-def float64_device(device: torch.device | str) -> torch.device:
-    """Return `device`, or the CPU if it has no float64."""
-    device = torch.device(device)
-    return torch.device("cpu") if device.type == "mps" else device
 
 
 def _divisor(mass: Tensor) -> Tensor:
@@ -24,14 +20,14 @@ def _divisor(mass: Tensor) -> Tensor:
 class ClassStatistics:
     """Class counts, class means and the pooled within-class covariance of a stream of rows, in float64.
 
-    Moments are taken about one anchor row for each class, so neither a large offset nor far-apart classes cost
-    precision. The state follows the first features to their device unless `to` has chosen one.
+    Moments are taken about one feature vector of each class, so neither a large offset nor far-apart classes cost
+    precision. The state follows the first features to their device, unless `device` or `to` has chosen one.
 
     An update never waits for an accelerator. Bad rows therefore raise at once on the CPU, and elsewhere when a result
     is read.
     """
 
-    def __init__(self, num_features: int, num_classes: int) -> None:
+    def __init__(self, num_features: int, num_classes: int, device: torch.device | str | None = None) -> None:
         if num_features < 1 or num_classes < 1:
             raise ValueError(f"Expected at least one feature and one class, got {num_features} and {num_classes}.")
         if num_features > MAX_FEATURES or num_features * num_classes > MAX_WEIGHTS:
@@ -41,13 +37,13 @@ class ClassStatistics:
             )
         self.num_features = num_features
         self.num_classes = num_classes
-        self._placed = False
-        self._counts = torch.zeros(num_classes, dtype=torch.int64)
-        self._mass = torch.zeros(num_classes, dtype=torch.float64)
-        self._anchors = torch.zeros(num_classes, num_features, dtype=torch.float64)
-        self._sums = torch.zeros_like(self._anchors)
-        self._products = torch.zeros(num_features, num_features, dtype=torch.float64)
-        self._bad_rows = torch.zeros(2, dtype=torch.int64)  # with a label out of range, with non-finite features
+        self._placed, self._is_checked = device is not None, True
+        self._counts = torch.zeros(num_classes, dtype=torch.int64, device=float64_device(device or "cpu"))
+        self._bad_rows = self._counts.new_zeros(2)  # with a label out of range, with non-finite features
+        self._mass = self._counts.double()
+        self._origins = self._mass.new_zeros(num_classes, num_features)
+        self._sums = torch.zeros_like(self._origins)
+        self._products = self._mass.new_zeros(num_features, num_features)
 
     @property
     def device(self) -> torch.device:
@@ -55,7 +51,7 @@ class ClassStatistics:
 
     def to(self, device: torch.device | str) -> Self:
         """Move the state to `device` (the CPU in place of MPS)."""
-        for name in ("_counts", "_mass", "_anchors", "_sums", "_products", "_bad_rows"):
+        for name in ("_counts", "_mass", "_origins", "_sums", "_products", "_bad_rows"):
             setattr(self, name, getattr(self, name).to(float64_device(device)))
         self._placed = True
         return self
@@ -73,24 +69,25 @@ class ClassStatistics:
         if not self._placed:
             self.to(features.device)
         rows = features.detach().to(self.device).to(torch.float64, copy=True)
-        labels = labels.to(self.device, torch.int64)
-        mask = torch.ones_like(labels, dtype=torch.bool) if mask is None else mask.to(self.device)
+        labels = send(labels, self.device).long()
+        mask = torch.ones_like(labels, dtype=torch.bool) if mask is None else send(mask, self.device)
 
         faults = torch.stack([(labels < 0) | (labels >= self.num_classes), ~rows.sum(1).isfinite()])
         bad_rows = (faults & mask).sum(1)
-        if self.device.type == "cpu":
+        if is_host(self.device):
             self._refuse(bad_rows)
         self._bad_rows += bad_rows
+        self._is_checked = False
 
         labels = labels.clamp(0, self.num_classes - 1)
-        self._anchor_new_classes(rows, labels, mask)
-        rows.sub_(self._anchors[labels]).masked_fill_(~mask[:, None], 0)
+        self._set_new_origins(rows, labels, mask)
+        rows.sub_(self._origins[labels]).masked_fill_(~mask[:, None], 0)
         self._counts.index_add_(0, labels, mask.long())
         if weights is None:
             self._mass.index_add_(0, labels, mask.double())
             self._sums.index_add_(0, labels, rows)
         else:
-            weights = weights.to(self.device).double().where(mask, 0)
+            weights = send(weights, self.device).double().where(mask, 0)
             self._mass.index_add_(0, labels, weights)
             self._sums.index_add_(0, labels, weights[:, None] * rows)
             rows.mul_(weights.sqrt()[:, None])
@@ -109,9 +106,9 @@ class ClassStatistics:
         if not self._placed and other._placed:
             self.to(other.device)
         mass, means, scatter = (value.to(self.device) for value in (other.mass, other.means, other.scatter))
-        self._anchors = torch.where(self._counts[:, None] > 0, self._anchors, means)
-        sums = mass[:, None] * (means - self._anchors)
-        self._products += scatter + sums.T @ (means - self._anchors)
+        self._origins = torch.where(self._counts[:, None] > 0, self._origins, means)
+        sums = mass[:, None] * (means - self._origins)
+        self._products += scatter + sums.T @ (means - self._origins)
         self._sums += sums
         self._counts += other.counts.to(self.device)
         self._mass += mass
@@ -121,15 +118,17 @@ class ClassStatistics:
         """Merge with the statistics of other processes, given a function that sums a tensor over all of them."""
         mass, means, scatter = self.mass, self.means, self.scatter
         self._counts, self._mass = total(self._counts), total(mass)
-        self._anchors = total(mass[:, None] * means) / _divisor(self._mass)[:, None]
-        shift = means - self._anchors
+        self._origins = total(mass[:, None] * means) / _divisor(self._mass)[:, None]
+        shift = means - self._origins
         self._products = total(scatter + (mass[:, None] * shift).T @ shift)
         self._sums.zero_()
         return self
 
     def check(self) -> None:
-        """Raise if a bad row was added. This waits for the device."""
-        self._refuse(self._bad_rows)
+        """Raise if a bad row was added. This waits for the device, once after each update."""
+        if not self._is_checked:
+            self._refuse(self._bad_rows)
+        self._is_checked = True
 
     @property
     def counts(self) -> Tensor:
@@ -146,7 +145,7 @@ class ClassStatistics:
     @property
     def means(self) -> Tensor:
         """Class means, [K, D]; zero for a class with no rows."""
-        return self._anchors + self._sums / _divisor(self.mass)[:, None]
+        return self._origins + self._sums / _divisor(self.mass)[:, None]
 
     @property
     def scatter(self) -> Tensor:
@@ -160,11 +159,11 @@ class ClassStatistics:
         """Pooled within-class covariance, `scatter` / N, [D, D]."""
         return self.scatter.div_(_divisor(self._mass.sum()))
 
-    def _anchor_new_classes(self, rows: Tensor, labels: Tensor, mask: Tensor) -> None:
+    def _set_new_origins(self, rows: Tensor, labels: Tensor, mask: Tensor) -> None:
         positions = torch.arange(len(rows), device=self.device).where(mask, -1)
         last_row = torch.full_like(self._counts, -1).scatter_reduce_(0, labels, positions, "amax")
         is_new = (self._counts == 0) & (last_row >= 0)
-        self._anchors = torch.where(is_new[:, None], rows[last_row], self._anchors)
+        self._origins = torch.where(is_new[:, None], rows[last_row], self._origins)
 
     def _check_shapes(self, features: Tensor, labels: Tensor) -> None:
         if features.ndim != 2 or features.shape[1] != self.num_features:

@@ -1,8 +1,8 @@
-"""Find a model's head, capture its input, and write the solved head. Nothing here imports Lightning."""
+"""The one way through: find the heads, stream, solve, verify and write. Nothing here imports Lightning."""
 
 from rgc_lightning.capture.errors import HeadInitError
-from rgc_lightning.heads.detectors import DetectorAdapter
 from rgc_lightning.heads.init_head import init_head
-from rgc_lightning.heads.report import HeadReport
+from rgc_lightning.heads.solve import HeadReport
+from rgc_lightning.tasks.detection import DetectorAdapter
 
 __all__ = ["DetectorAdapter", "HeadInitError", "HeadReport", "init_head"]

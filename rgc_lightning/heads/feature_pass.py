@@ -1,184 +1,257 @@
-"""Stream batches through a model into one summary for each head, in step with the other ranks."""
+"""The feature pass: find the heads on the first batch, and stream all batches into their tasks."""
 
 import itertools
 import math
 import random
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
+from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.capture.layers import is_within, layers_of
+from rgc_lightning.capture.loaders import Samples, length_of, private_batches
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.gaussian import FeatureSummary, LinearHead, Solution
-from rgc_lightning.gaussian.folds import ImageFolds
-from rgc_lightning.heads.layers import Layer, named_modules
-from rgc_lightning.heads.loaders import Batches, length_of
-from rgc_lightning.heads.norms import RunningStatistics
-from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.report import HeadReport
-from rgc_lightning.heads.trace import Runner, Trace
+from rgc_lightning.capture.state import (
+    fingerprint,
+    pass_modes,
+)
+from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
+from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
+from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
+from rgc_lightning.tasks.task import Options, Reading, RunLength, Task
 
-Summary = TypeVar("Summary", FeatureSummary, ImageFolds)
-_PROBED_BATCHES = 8
+T = TypeVar("T")
+_ROUND = 16  # batches between two meetings of the ranks, on a stream of unknown length
 
 
-class FeaturePass(ABC, Generic[Summary]):
-    """Finds the heads on the first batch, with the first of `runners` that works, and then reads all batches.
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What is known of how a model is going to be trained.
 
-    A subclass says how its kind of model turns a batch into rows, and those into a head.
+    Attributes:
+        loader: The batches to solve from.
+        step: What to run on them.
+        trainable: The parameters that train.
+        will_train: False if no step is going to be taken.
+        own: Training's own loader and step, if the user has given the pass another loader or another step.
+        has_loss: Whether `step` takes a detector as far as its loss.
     """
 
-    summaries: dict[str, Summary]
+    loader: Iterable[Any]
+    step: Step
+    trainable: set[Tensor]
+    run: RunLength = field(default_factory=RunLength)
+    will_train: bool = True
+    same_on_all_ranks: bool = False
+    own: tuple[Iterable[Any], Step] | None = None
+    has_loss: bool = True
+    progress: bool = True
+    notes: tuple[str, ...] = ()
 
-    def __init__(
-        self, model: nn.Module, batches: Batches, runners: Sequence[Runner], options: Options, ranks: Ranks
-    ) -> None:
-        self._model, self._options, self._ranks = model, options, ranks
-        self._open(batches)
-        found = [each for each in ranks.each(lambda: self._probe(runners)) if each is not None]
-        if not found:
-            raise HeadInitError("The training loader is empty: it gave no batch to solve the head from.")
-        self.runner = runners[found[0][0]]
-        modules: dict[str, Any] = named_modules(model)
-        self.heads: dict[str, Layer] = {name: modules[name] for name in found[0][1]}
-        self._samples_read = 0
-        self._fetched: tuple[Any, Tensor | None] | None = None
 
-    def run(self, running: RunningStatistics, progress: bool) -> None:
-        """Read this rank's batches, in step with the other ranks."""
-        self._running: RunningStatistics = running
-        positions = itertools.count()
-        with tqdm(desc="RGC features", total=self._length, disable=not progress, leave=False, unit="batch") as bar:
-            while any(self._ranks.each(self._fetch)):
-                self._ranks.each(lambda: self._step(next(positions)))
-                bar.update()
-        for summary in self.summaries.values():
-            self._ranks.each(summary.finish)
-            if self._ranks.size > 1:
-                summary.all_reduce(self._ranks.sum, self._ranks.gather)
+class FeaturePass(NamedTuple):
+    tasks: dict[str, Task]
+    first: list[tuple[Any, int, Reading]]  # the first batches, to verify on
+    samples: int
+    statistics: dict[Tensor, Tensor]  # the norm layers' new running statistics
+    notes: tuple[str, ...]
 
-    @abstractmethod
-    def describe(self, uses_batch_statistics: bool) -> HeadReport:
-        """Return what is known before the solve, or raise if the rows cannot give a right head. All ranks call it."""
 
-    @abstractmethod
-    def is_trained(self, name: str) -> bool:
-        """Return whether the head `name` fits its rows too well to be a fresh one."""
+class Stream:
+    """This rank's share of at most `limit` samples of `loader`. The other arguments are those of `private_batches`."""
 
-    @abstractmethod
-    def solve(self, name: str, options: Options, reference: LinearHead | None) -> Solution:
-        """Return the new head for the layer `name`."""
+    def __init__(self, loader: Any, limit: int | None, by_class: bool, ranks: Ranks, same_on_all_ranks: bool) -> None:
+        self._loader, self._ranks, self._same_on_all_ranks = loader, ranks, same_on_all_ranks
+        self.samples_read = self._rows_seen = self._batches_seen = 0
+        self._open(limit, by_class)
 
-    @abstractmethod
-    def trace_first_batch(self) -> Trace | None:
-        """Return rows of the first batch with the heads' present outputs for them; None on a rank with no batch."""
-
-    @abstractmethod
-    def _find_heads(self, runner: Runner, batch: Any, position: int) -> list[str]:
-        """Return the names of the heads, or raise `SkippedBatch`."""
-
-    @abstractmethod
-    def _read(self, batch: Any, position: int, weights: Tensor | None) -> None:
-        """Add a batch's rows to the summaries, under the weights that `_admit` gives its samples."""
-
-    @abstractmethod
-    def _idle(self, batch: Any, position: int) -> None:
-        """Run a batch as `_read` does, and keep nothing."""
-
-    def _open(self, batches: Batches) -> None:
-        ranks = self._ranks
-        if ranks.size > 1 and not batches.sharded:
-            # So that ranks with the same data also augment it alike, and can be seen to.
+    def _open(self, limit: int | None, by_class: bool) -> None:
+        ranks, self._limit, self._by_class = self._ranks, limit, by_class
+        self._batches = ranks.own(
+            lambda: private_batches(self._loader, limit, by_class, ranks, self._same_on_all_ranks)
+        )
+        may_be_same = ranks.size > 1 and not self._batches.sharded
+        if may_be_same:  # so that ranks with the same data also augment it alike, and can be seen to
             for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
                 seed(0)
-        stream = ranks.own(lambda: iter(batches))
-        opening = ranks.own(lambda: list(itertools.islice(stream, 1)))
-        self._first = opening[0][0] if opening else None
-        self._first_position = 0
-        self._stream: Iterator[tuple[Any, Tensor | None]] = itertools.chain(opening, stream)
-        self._shuffled = batches.weights is not None
-        self._limit = math.inf
-        self._length = length_of(batches.loader)
-        if batches.limit is not None and not batches.sharded:
-            self._limit = len(range(ranks.index, batches.limit, ranks.size))
-        if ranks.size > 1 and not batches.sharded and len(set(ranks.gather(fingerprint(self._first)))) == 1:
-            # Every rank has the same stream, so they take turns.
-            self._stream = itertools.islice(self._stream, ranks.index, None, ranks.size)
-            self._length = None
+        self._rest = ranks.own(lambda: iter(self._batches))
+        self._peeked = ranks.own(lambda: list(itertools.islice(self._rest, 1)))
+        self._takes_turns = may_be_same and len(set(ranks.gather(fingerprint(self._peeked)))) == 1
 
-    def _probe(self, runners: Sequence[Runner]) -> tuple[int, list[str]] | None:
-        if self._first is None:
-            return None
-        tried: list[tuple[Any, Tensor | None]] = []
-        while True:
-            try:
-                found = self._choose_runner(runners)
-            except SkippedBatch:
-                self._first_position += 1
-                tried += itertools.islice(self._stream, self._first_position + 1 - len(tried))
-                if not self._first_position < len(tried) <= _PROBED_BATCHES:
-                    raise
-                self._first = tried[-1][0]
-            else:
-                self._stream = itertools.chain(tried, self._stream)
-                return found
+    def peek(self) -> Iterator[tuple[Any, int]]:
+        """Yield the first batches with their indices, and leave them in the stream."""
+        for index in range(REUSED_BATCHES):
+            self._peeked += itertools.islice(self._rest, max(0, index + 1 - len(self._peeked)))
+            if index < len(self._peeked):
+                yield self._peeked[index][0], index
 
-    def _choose_runner(self, runners: Sequence[Runner]) -> tuple[int, list[str]]:
-        def attempt(runner: Runner) -> list[str] | Exception:
+    def choose(self, limit: int | None, by_class: bool) -> None:
+        """Choose the samples again if, now that the heads are known, that gives other ones."""
+        is_cut = self._batches.population > min(limit or math.inf, self._limit or math.inf)
+        if any(self._ranks.gather(is_cut and (limit, by_class) != (self._limit, self._by_class))):
+            self._open(limit, by_class)
+        self._limit = limit
+
+    def run(
+        self, read: Callable[[Any, int], Reading | None], add: Callable[[Reading, Samples], None], progress: bool
+    ) -> None:
+        """Call `add` with what `read` makes of each batch and its index, and with the batch's samples."""
+        ranks, batches = self._ranks, self._batches
+        turns = ranks.size if self._takes_turns else 1
+        stream = itertools.islice(itertools.chain(self._peeked, self._rest), ranks.index % turns, None, turns)
+        length = length_of(batches.loader)
+        self._length = None if length is None else len(range(ranks.index % turns, length, turns))
+        self._share = (
+            math.inf if self._limit is None or batches.sharded else len(range(ranks.index, self._limit, ranks.size))
+        )
+        self._is_over = False
+        bar = tqdm(desc="RGC features", total=self._length, disable=not progress, leave=False, unit="batch")
+
+        def advance() -> bool:
+            batch, samples = next(stream, (None, None)) if self.samples_read < self._share else (None, None)
+            self._is_over = batch is None
+            if not self._is_over:
+                if (reading := read(batch, self._batches_seen)) is not None:
+                    add(reading, self._admit(samples, reading.size))
+                self._batches_seen += 1
+                bar.update()
+            return not self._is_over
+
+        def run_round(steps: int) -> int:
+            done = 0
             try:
-                return self._find_heads(runner, self._first, self._first_position)
+                while done < steps and advance():
+                    done += 1
+            finally:
+                # Steps may hold collectives, such as SyncBatchNorm's, in which the busy ranks would wait for this one.
+                for _ in range(steps - done if ranks.size > 1 and self._peeked else 0):
+                    with suppress(Exception):  # a failure that matters is already on its way
+                        read(cloned(self._peeked[0][0]), self._batches_seen)
+            return self._steps_left()
+
+        with bar:
+            steps = max(ranks.gather(self._steps_left()))
+            while steps:
+                steps = max(ranks.each(lambda: run_round(steps)))  # noqa: B023
+
+    def _steps_left(self) -> int:
+        if self._is_over or self.samples_read >= self._share:
+            return 0
+        if self._length is None or self._batches.samples is None:
+            return min(_ROUND, max(1, (self._length or math.inf) - self._batches_seen))  # type: ignore[return-value]
+        to_limit = (self._share - self.samples_read) / len(self._batches.samples[0].weights) if self._length else 0
+        return math.ceil(min(self._length - self._batches_seen, to_limit))
+
+    def _admit(self, samples: Samples | None, size: int) -> Samples:
+        """Count a batch of `size` samples, and return their groups, and their weights: zero past the limit."""
+        with torch.device("cpu"):
+            if samples is None or len(samples.weights) != size:  # a collate function may drop or multiply samples
+                samples = Samples(torch.ones(size, dtype=torch.float32))
+            places = self._ranks.index + self._ranks.size * (self._rows_seen + torch.arange(size))
+        weights = samples.weights * (self.samples_read + (samples.weights > 0).cumsum(0) <= self._share)
+        self.samples_read += int(weights.count_nonzero())
+        self._rows_seen += size
+        return Samples(weights, places if samples.groups is None else samples.groups)
+
+
+def run_pass(model: nn.Module, training: Training, options: Options, ranks: Ranks, dropout: bool) -> FeaturePass:
+    with pass_modes(model, options.norm_stats == "auto", dropout) as running:
+        limit = training.run.sample_limit(2) if options.max_samples == "auto" else options.max_samples
+        stream = Stream(training.loader, limit, True, ranks, training.same_on_all_ranks)
+        reader, notes = _find(model, stream, training, options, ranks, running.norms, dropout)
+        tasks, first = reader.tasks, list[tuple[Any, int, Reading]]()
+        if options.max_samples == "auto":
+            limit = max(task.sample_limit(training.run) for task in tasks.values())
+        stream.choose(limit, all(task.by_class for task in tasks.values()))
+        model.requires_grad_(False)
+
+        def read(batch: Any, index: int) -> Reading | None:
+            reading = reader.read(batch, index)
+            if reading is not None and len(first) < _batches_to_verify(reading) and index < REUSED_BATCHES:
+                first.append((batch, index, reading))
+            return reading
+
+        def add(reading: Reading, samples: Samples) -> None:
+            assert samples.groups is not None
+            running.add_last_batch(int(samples.weights.count_nonzero()))
+            for name, response in reading.responses.items():
+                tasks[name].add(response, samples.weights, samples.groups)
+
+        stream.run(read, add, training.progress and ranks.index == 0)
+
+    raise_faults(_totals(training.step.faults, ranks))
+    for task in tasks.values():
+        task.counts = _totals(task.counts, ranks)
+        for summary in task.summaries:
+            ranks.each(summary.finish)
+            if ranks.size > 1:
+                summary.all_reduce(ranks.sum, ranks.gather, ranks.index)
+    samples = sum(ranks.gather(stream.samples_read))
+    return FeaturePass(tasks, first, samples, running.averages(samples, ranks), notes)
+
+
+def _find(
+    model: nn.Module,
+    stream: Stream,
+    training: Training,
+    options: Options,
+    ranks: Ranks,
+    norms: list[Any],
+    dropout: bool,
+) -> tuple[StepReader | DetectorReader, tuple[str, ...]]:
+    """Return the reader for the model's detector if the step calls one, or else for the heads before its loss."""
+
+    def on_first_batch(probe: Callable[[Any, int], T | None]) -> T:
+        def first_answer() -> T | None:
+            try:
+                return next((each for each in itertools.starmap(probe, stream.peek()) if each is not None), None)
             except HeadInitError:
                 raise
             except Exception as error:
-                return error
+                error.add_note("This happened while RGC ran one batch to find the head. forward= chooses what it runs.")
+                raise
 
-        outcome = attempt(runners[0])
-        if not isinstance(outcome, Exception):
-            return 0, outcome
-        # A failure that passes by itself, such as a lack of memory, is no reason to settle for a lesser runner.
-        if len(runners) > 1 and isinstance(attempt(runners[0]), Exception):
-            for index, runner in enumerate(runners[1:], start=1):
-                if not isinstance(heads := attempt(runner), Exception):
-                    return index, heads
-        outcome.add_note("This happened while RGC ran one batch to find the head. forward= chooses what it runs.")
-        raise outcome
+        if answers := [each for each in ranks.each(first_answer) if each is not None]:
+            return answers[0]
+        if not any(ranks.gather(any(stream.peek()))):
+            raise HeadInitError("The training loader is empty: it gave no batch to solve the head from.")
+        raise HeadInitError(
+            "The step gave no loss on any of the first batches, so the head cannot be found. Pass forward=."
+        )
 
-    def _prepared(self, runner: Runner, batch: Any) -> Any:
-        if batch is self._first:  # it is used again, and a step may write to its batch
-            batch = apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
-        return runner.prepare(batch)
-
-    def _fetch(self) -> bool:
-        self._fetched = next(self._stream, None) if self._samples_read < self._limit else None
-        return self._fetched is not None
-
-    def _step(self, position: int) -> None:
-        if self._fetched is not None:
-            self._read(self._fetched[0], position, self._fetched[1])
-        elif self._first is not None:
-            # Steps may hold collectives, such as SyncBatchNorm's, in which the busy ranks would wait for this one.
-            self._idle(self._first, position)
-
-    def _admit(self, weights: Tensor | None, size: int) -> Tensor:
-        """Count the batch of `size` samples that has just run, and return their weights: zero past the limit."""
-        if weights is None or len(weights) != size:  # a collate function may drop or multiply samples
-            weights = torch.ones(size, dtype=torch.float32)
-        weights = weights * (self._samples_read + (weights > 0).cumsum(0) <= self._limit)
-        admitted = int(weights.count_nonzero())
-        self._samples_read += admitted
-        self._running.add_last_batch(admitted)
-        return weights
-
-
-def fingerprint(batch: Any) -> str:
-    sums: list[float] = []
-    apply_to_collection(
-        batch, Tensor, lambda tensor: sums.append(float(tensor.cpu().double().sum())), allow_frozen=True
+    adapters = adapter_types(model)
+    detector = find_detector(model, adapters, training.step, options) if adapters else None
+    if detector is not None:
+        if on_first_batch(detector.is_called):
+            detector.start(training.trainable, norms)
+            return detector, ()
+        if all(is_within(name, detector.name) for name in options.head_names or layers_of(model)):
+            raise HeadInitError(
+                f"The step never calls the detector `{detector.name}`. Pass forward=, a function of the model and a "
+                "batch that calls it with images and targets, or name another head with head=."
+            )
+    reader = StepReader(
+        model, training.step, options, training.trainable, not dropout, [detector.name] if detector else []
     )
-    return repr(sums)
+    reader.follow(finding := on_first_batch(reader.find))
+    return reader, finding.notes
+
+
+def _totals(counts: Counts, ranks: Ranks) -> Counts:
+    """Sum `counts` over all ranks, with one wait for those that are on the device."""
+    tensors: dict[str, Any] = {name: count for name, count in counts.items() if isinstance(count, Tensor)}
+    own = {**counts, **dict(zip(tensors, torch.stack([*tensors.values()]).tolist() if tensors else [], strict=True))}
+    return defaultdict(int, sum(map(Counter, ranks.gather(own)), Counter()))
+
+
+def _batches_to_verify(reading: Reading) -> int:
+    """Return how many batches like this one give 32 rows, but from two to four."""
+    is_pooled = all(call.is_pooled for call in reading.calls.values())
+    return min(4, max(2, math.ceil(32 / reading.size))) if is_pooled else 2

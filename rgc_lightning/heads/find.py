@@ -1,108 +1,242 @@
-"""Which layers are the head. It goes by what runs and reaches the loss, not by names or by order of definition."""
+"""Find the heads by whose output reaches the loss, and each one's task by how the loss responds to it."""
 
 import difflib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError, SkippedBatch
-from rgc_lightning.heads.labels import check_range, read_pull
-from rgc_lightning.heads.layers import (
-    Layer,
-    check_writable,
-    classes_of,
-    is_auxiliary,
-    is_within,
-    layers_of,
-    named_modules,
-    outputs_of,
-)
-from rgc_lightning.heads.options import Options
-from rgc_lightning.heads.trace import Batch, Runner, Trace, trace_to_layers, trace_to_loss
+from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.capture.layers import Head, is_auxiliary, is_plain, is_within, layers_of, named_modules
+from rgc_lightning.capture.normalized import normalized_form
+from rgc_lightning.capture.trace import Counts, Step, Trace
+from rgc_lightning.devices import send
+from rgc_lightning.tasks import TASKS
+from rgc_lightning.tasks.detection.adapter import ADAPTERS, DetectorAdapter
+from rgc_lightning.tasks.task import Options, Reading, Response, StepTask, Task, Wiring
+
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_FORWARD = "forward=, a function from the model and a batch to the head's outputs"
+_LAYER_FUNCTIONS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "conv", "batch_norm", "layer_norm")
 
 
-def find_heads(model: nn.Module, runner: Runner, batch: Batch, options: Options) -> list[str]:
-    """Return the names of the head layers, auxiliary ones last."""
-    layers, labels = _candidates(model, options.head_names), batch.labels
-    if runner.loss == "unusable":
-        trace = Trace()
-        heads = _last_to_run(model, runner, batch, layers, trace)
-        heads = [name for name in trace.features if name in heads or name in options.head_names]
-    else:
-        trace = trace_to_loss(runner, batch, layers, options.ignore_index)
-        if not trace.has_loss:
-            raise SkippedBatch(
-                "`training_step` gave no loss on any of the first batches, so the head cannot be found. Pass forward=, "
-                "a function from the module and a batch to logits."
-            )
-        heads = [name for name, found in trace.gradients.items() if _acts_as_logits(found, labels, runner)]
-    if not heads:
-        raise _explain_absence(trace, layers, labels, options)
-    if sum(not is_auxiliary(name) for name in heads) > max(1, len(options.head_names)) and not _share_an_owner(
-        model, heads
-    ):
-        raise HeadInitError(
-            f"Found {len(heads)} candidate heads, {' and '.join(f'`{name}`' for name in heads)}. "
-            f'Name one with head="{heads[0]}", or pass a list to solve each on its own input.'
-        )
-    for name in list(trace.calls)[list(trace.calls).index(heads[-1]) :]:
-        # Such as VOLO's token head, whose logits are added to the class head's.
-        rivals_head = outputs_of(layers[name]) == outputs_of(layers[heads[-1]]) and name not in trace.features
-        if rivals_head and _share_an_owner(model, [heads[-1], name]):
-            raise _per_token(name)
-    for name in heads:
-        check_writable(model, name, layers[name])
-        if trace.calls[name] > 1:
+class Plan(NamedTuple):
+    """What one rank has found out about a head, and all ranks follow."""
+
+    task: type[StepTask]
+    wiring: Wiring
+    form: tuple[type[Head], tuple[Any, ...]]
+
+
+class Finding(NamedTuple):
+    plans: dict[str, Plan]
+    notes: tuple[str, ...]
+    has_functional_dropout: bool
+    must_repeat: bool  # whether the loss can only be found at other outputs by running the step again
+
+
+class StepReader:
+    """Runs a step as far as its loss, and reads each head's features and the loss's response to it.
+
+    Args:
+        model: What the step runs.
+        step: The step.
+        options: The user's.
+        trainable: The parameters that train.
+        mute_dropout: Whether to switch functional dropout off.
+        outside: The names of modules in which no head is looked for.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        step: Step,
+        options: Options,
+        trainable: set[Tensor],
+        mute_dropout: bool,
+        outside: list[str],
+    ) -> None:
+        self._model, self._step, self._options = model, step, options
+        self._trainable, self._mute_dropout, self._must_repeat = trainable, mute_dropout, True
+        layers = _candidates(model, options.head_names).items()
+        self._layers = {name: layer for name, layer in layers if not any(is_within(name, each) for each in outside)}
+        self._first: tuple[Any, Trace, Tensor | None] | None = None
+        self.tasks: dict[str, Task] = {}
+
+    def find(self, batch: Any, index: int) -> Finding | None:
+        """Return what the step does with this batch, or None if it skips it."""
+        trace, labels = self._trace(batch, index, self._trainable)
+        if trace.loss is None:
+            return None
+        raise_faults(self._step.faults)
+        reached = {name: call for (name, _), call in trace.calls_reaching_loss().items()}
+        # Beside a head that trains, a frozen one is a teacher's.
+        names = [name for name in reached if self._trainable.intersection(self._layers[name].parameters())] or [
+            *reached
+        ]
+        once = sorted((name for name in names if trace.counts[name] == 1), key=is_auxiliary)
+        trace.prefer_replay([(name, 0) for name in once])
+        for name in once:
+            reached[name].feeds_layer |= any(each.startswith(_LAYER_FUNCTIONS) for each in trace.names_after((name, 0)))
+        last = [name for name in once if not reached[name].feeds_layer]
+        coupled = {
+            name: [other for other in last if other == name or _are_coupled(trace, name, other)] for name in once
+        }
+
+        plans = {}
+        for name in once:
+            call, probe = reached[name], Head(name, self._layers[name])
+            partners = [other for other in coupled[name] if reached[other].outputs.shape == call.outputs.shape]
+            response = Response(trace, probe, _wiring(trace, probe, [name, *partners]), _for(labels, call.outputs))
+            if task := next((task for task in TASKS if task.matches(response)), None):
+                form = (
+                    (Head, ())
+                    if is_plain(probe.layer)
+                    else normalized_form(name, probe.layer, call.inputs, call.outputs)
+                )
+                plans[name] = Plan(task, response.wiring, form)
+        self._check(trace, names, plans, coupled)
+
+        unsolved = [name for name in self._layers if name in last or (is_auxiliary(name) and name not in trace.counts)]
+        sizes = {Head(name, self._layers[name]).num_outputs for name in plans}
+        unsolved = [name for name in unsolved if name in last or Head(name, self._layers[name]).num_outputs in sizes]
+        unsolved += [
+            n for (n, _), call in trace.calls.items() if is_auxiliary(n) and n not in reached and not call.feeds_layer
+        ]
+        listed = ", ".join(f"`{name}`" for name in dict.fromkeys(unsolved) if name not in plans)
+        self._first = batch, trace, labels
+        notes = (f"Heads with no loss that RGC can solve keep their weights: {listed}.",) if listed else ()
+        return Finding(plans, notes, trace.tape.muted_dropout, trace.repeat is not None)
+
+    def follow(self, finding: Finding) -> None:
+        """Set up `tasks`."""
+        modules = named_modules(self._model)
+        self._layers = {name: modules[name] for name in finding.plans}
+        self._mute_dropout, self._must_repeat = finding.has_functional_dropout, finding.must_repeat
+        for name, (task, wiring, (head, arguments)) in finding.plans.items():
+            self.tasks[name] = task(head(name, modules[name], *arguments), wiring, self._options)
+
+    def read(self, batch: Any, index: int) -> Reading | None:
+        first, self._first = self._first, None
+        trace, labels = first[1:] if first and first[0] is batch else self._trace(batch, index)
+        if trace.loss is None or not trace.counts:
+            return None
+        if irregular := [name for name in self.tasks if trace.counts[name] > 1]:
+            raise _runs_often(irregular[0], trace)
+        # With several losses there is no telling which of them the batch's labels are for.
+        partners = next(iter(self.tasks.values())).wiring.partners
+        labels = labels if all(name in partners or is_auxiliary(name) for name in self.tasks) else None
+        calls = {name: trace.calls[name, 0] for name in self.tasks if (name, 0) in trace.calls}
+        responses = {
+            name: Response(trace, self.tasks[name].head, self.tasks[name].wiring, _for(labels, call.outputs))
+            for name, call in calls.items()
+        }
+        return Reading(max(len(call.outputs) for call in calls.values()), responses, calls, trace)
+
+    def _trace(self, batch: Any, index: int, trainable: set[Tensor] | None = None) -> tuple[Trace, Tensor | None]:
+        batch = self._step.prepared(batch, index)
+        labels = (self._options.get_labels or find_labels)(batch)
+        if isinstance(labels, list | tuple) and any(isinstance(each, Mapping) and "boxes" in each for each in labels):
             raise HeadInitError(
-                f"The head `{name}` runs {trace.calls[name]} times on one batch, so its rows cannot be paired with the "
-                "labels. Pass forward=, a function from the model and a batch to logits that calls it once."
+                "The targets hold boxes, but the model trains no detector that RGC knows: Faster R-CNN, FCOS, "
+                "RetinaNet or DETR. Define a DetectorAdapter for it. If it is a classifier, pass get_labels=."
             )
-    return sorted(heads, key=is_auxiliary)
+        is_index = isinstance(labels, Tensor) and not labels.is_floating_point() and labels.shape[1:].numel() == 1
+        labels = labels.flatten().to(torch.int64, copy=True) if is_index else None
+        return Trace(self._step, batch, index, self._layers, self._mute_dropout, self._must_repeat, trainable), labels
+
+    def _check(self, trace: Trace, reached: list[str], plans: dict[str, Plan], coupled: dict[str, list[str]]) -> None:
+        for given in self._options.head_names or [""]:
+            if not any(is_within(name, given) for name in plans):
+                layers = [name for name in self._layers if is_within(name, given)]
+                raise _explain_absence(trace, layers, [name for name in reached if name in layers])
+        for name, plan in plans.items():
+            plan.form[0](name, self._layers[name], *plan.form[1]).check_writable(self._model)
+            rivals = [other for other in coupled[name] if other in plans]
+            is_named = len(rivals) <= len(self._options.head_names) or _share_an_owner(self._model, rivals)
+            if unlike := [other for other in rivals if other not in plan.wiring.partners]:
+                raise HeadInitError(
+                    f"`{name}` and `{unlike[0]}` make one prediction, but from outputs of different shapes, as when "
+                    "one runs on every token or position. Name one with head=."
+                )
+            if len(rivals) > 1 and not is_named:
+                raise HeadInitError(
+                    f"Several heads feed one loss: {' and '.join(f'`{each}`' for each in rivals)}. "
+                    f'Name one with head="{rivals[0]}", or pass a list to solve each on its own input.'
+                )
 
 
-def _candidates(model: nn.Module, names: list[str]) -> dict[str, Layer]:
-    layers = {} if names else layers_of(model)
-    for name in names:
-        modules = named_modules(model)
+def find_labels(batch: Any) -> Any:
+    """Return `batch[1]`, or the one entry of a mapping that is named like a label; None if there is neither."""
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return find_labels(batch[1]) if isinstance(batch[1], Mapping) else batch[1]
+    keys = [key for key in LABEL_KEYS if key in batch] if isinstance(batch, Mapping) else []
+    return batch[keys[0]] if len(keys) == 1 else None
+
+
+def adapter_types(model: nn.Module) -> dict[str, type[DetectorAdapter]]:
+    """Return the adapter that is registered for the nearest class of each module that has one, by the module's name."""
+    found = {}
+    for name, module in named_modules(model).items():
+        for cls in reversed(type(module).__mro__):
+            if adapter := ADAPTERS.get(cls) or ADAPTERS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}"):
+                found[name] = adapter
+    return found
+
+
+def raise_faults(faults: Counts) -> None:
+    for message, count in faults.items():
+        if count:
+            raise HeadInitError(f"{int(count)} {message}")
+
+
+def _candidates(model: nn.Module, names: list[str]) -> dict[str, nn.Module]:
+    layers, modules = dict[str, nn.Module](), named_modules(model)
+    for name in names or [""]:
         if name not in modules:
             ending = [other for other in modules if other.endswith(f".{name}")]
             close = ending or difflib.get_close_matches(name, modules, n=1)
             raise HeadInitError(f"The model has no module `{name}`." + (f' Try head="{close[0]}".' if close else ""))
-        layers |= layers_of(model, under=name)
-    if not layers:
-        where = f"`{names[0]}`" if names else "The model"
-        raise HeadInitError(f"{where} holds no Linear or 1x1 Conv2d to use as a head. With timm, pass `num_classes`.")
+        if not (found := layers_of(model, under=name)):
+            where, hint = (f"`{name}`", "") if name else ("The model", " With timm, pass `num_classes`.")
+            raise HeadInitError(f"{where} holds no Linear, Conv2d or cosine layer to use as a head.{hint}")
+        layers |= found
     return layers
 
 
-def _acts_as_logits(gradient: Tensor, labels: Tensor, runner: Runner) -> bool:
-    """Return whether the loss pulls most rows towards their class. On a hidden layer it pulls every which way."""
-    if len(gradient) != len(labels):
-        return False
-    classes, pulls, _ = read_pull(gradient)
-    explained = classes == labels.to(classes.device)
-    if runner.loss == "real":
-        explained |= pulls <= 2  # the step may mix or renumber the labels
-    return bool(2 * (explained & (pulls > 0)).sum() > (pulls > 0).sum())
+def _for(labels: Tensor | None, outputs: Tensor) -> Tensor | None:
+    return send(labels, outputs.device) if labels is not None and len(labels) == len(outputs) else None
 
 
-def _last_to_run(model: nn.Module, runner: Runner, batch: Batch, layers: dict[str, Layer], trace: Trace) -> list[str]:
-    """Return the last layer to run and its sibling heads, in a step that is allowed to fail after them."""
-    try:
-        trace_to_layers(runner, batch, layers, trace)
-    except Exception:
-        if [name for name in layers if not is_auxiliary(name)][-1:] != list(trace.calls)[-1:]:
-            raise
-    last = list(trace.calls)[-1:]
-    return [
-        name
-        for name in trace.features
-        if name in last
-        or (
-            outputs_of(layers[name]) == outputs_of(layers[last[0]])
-            and ("head" in name or "classifier" in name)
-            and _share_an_owner(model, [name, *last])
-        )
-    ]
+def _noise(like: Tensor) -> Tensor:
+    noise = torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return send(noise, like.device).to(like.dtype)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).norm() > 0.05 * first.norm())
+
+
+def _are_coupled(trace: Trace, name: str, other: str) -> bool:
+    """Return whether the outputs of the head `other` change what the loss asks of the head `name`."""
+    own, theirs = trace.calls[name, 0].outputs, trace.calls[other, 0].outputs
+    trials = ({(name, 0): torch.zeros_like(own), (other, 0): size * _noise(theirs)} for size in (0, 100))
+    return _differ(*(trace.gradient((name, 0), outputs) for outputs in trials))
+
+
+def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:
+    call, links = trace.calls[head.name, 0], (list[Tensor](), list[Tensor]())
+    for value, found in enumerate(links):
+        trace.loss_at({(name, 0): torch.full_like(call.outputs, value) for name in partners}, found)
+    gain = max([float((one - zero).detach().nan_to_num().max()) for zero, one in zip(*links, strict=True)], default=0)
+    wiring = Wiring(tuple(dict.fromkeys(partners)), gain if gain > 0 else 1.0, False, call.inputs_train)
+    if call.is_pooled:
+        return wiring
+    # If the loss reads only a weighted mean of a sample's positions, giving all of them that mean changes nothing.
+    response, noise = Response(trace, head, wiring), head.by_position(_noise(call.outputs))
+    trials = [(each, (each * response.pooling()).sum(1, keepdim=True)) for each in (noise / wiring.gain, 100 * noise)]
+    return wiring._replace(pooled_after=not any(_differ(*map(response.at_positions, pair)) for pair in trials))
 
 
 def _share_an_owner(model: nn.Module, names: list[str]) -> bool:
@@ -114,31 +248,23 @@ def _share_an_owner(model: nn.Module, names: list[str]) -> bool:
     )
 
 
-def _per_token(name: str) -> HeadInitError:
+def _runs_often(name: str, trace: Trace) -> HeadInitError:
     return HeadInitError(
-        f"`{name}` runs on every token or position, and a head needs one feature row a sample. Pool the features "
-        "before it, or name another layer with head=."
+        f"The head `{name}` runs {trace.counts[name]} times on one batch. Pass {_FORWARD} that calls it once."
     )
 
 
-def _explain_absence(trace: Trace, layers: dict[str, Layer], labels: Tensor, options: Options) -> HeadInitError:
-    if not trace.calls:
+def _explain_absence(trace: Trace, layers: list[str], reached: list[str]) -> HeadInitError:
+    unused = "" if layers[-1] in trace.counts else f"`{layers[-1]}` was never called, so its input cannot be captured. "
+    if not reached:
         return HeadInitError(
-            f"`{list(layers)[-1]}` was never called, so its input cannot be captured. Call the layer itself rather "
-            "than using its weight, or name the layer that does run with head=."
+            f"{unused or f'The output of `{layers[-1]}` does not reach the loss. '}Name the head with head=."
         )
-    last = list(trace.calls)[-1]
-    if last not in trace.features:
-        return _per_token(last)
-    if len(trace.features[last]) != len(labels):
-        return HeadInitError(
-            f"`{last}` saw {len(trace.features[last])} rows for {len(labels)} labels. Pass get_labels=, a function "
-            "from a batch to one class index for each of those rows."
-        )
-    if last == list(layers)[-1]:
-        check_range(labels, classes_of(layers[last]), options.ignore_index)
-    unused = "" if list(layers)[-1] in trace.calls else f" `{list(layers)[-1]}` was never called."
+    if trace.counts[name := reached[-1]] > 1:
+        return _runs_often(name, trace)
+    where = "" if trace.calls[name, 0].is_pooled else " On every token or position, only classification is solved."
     return HeadInitError(
-        f"The output of `{last}`, the last layer to run, is not used as logits for the batch's labels.{unused} Name "
-        "the head with head=, or pass forward=, a function from the model and a batch to logits."
+        f"{unused}The outputs of `{name}` are not used as logits or as a regression's predictions: they go through "
+        f"{', '.join(trace.names_after((name, 0))[:8]) or 'a function that cannot be followed'}.{where} If they are "
+        f"meant as such, take out what stands between them and the loss, or pass {_FORWARD}."
     )

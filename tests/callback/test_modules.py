@@ -171,13 +171,14 @@ def test_several_loaders_work_through_the_escape_hatches():
     assert_exact_head(module.body, module.head, X, Y)
 
 
-def test_a_teacher_and_a_projection_head_are_not_taken_for_the_head():
+def test_a_teacher_and_a_contrastive_projection_are_not_taken_for_heads():
     def step(self, batch):
         features = self.body(batch[0])
         logits = self.head(features)
         with torch.no_grad():
             soft = self.teacher(features).softmax(1)
-        spread = (self.projection(features) - batch[0].repeat(1, 2)).square().mean()
+        projected = F.normalize(self.projection(features))
+        spread = F.cross_entropy(projected @ projected.T, torch.arange(len(projected)))
         return F.cross_entropy(logits, batch[1]) + 0.5 * F.cross_entropy(logits, soft) + spread
 
     module = with_step(step)
@@ -193,9 +194,9 @@ def test_of_two_tasks_the_named_head_gets_its_own_labels():
 
     module = with_step(step)
     module.parity = nn.Linear(HIDDEN, 2)
-    with pytest.raises(HeadInitError, match=r'`head` and `parity`\. Name one with head="head"'):
-        solve(module, loader(X, Y, Y % 2))
-    solve(module, loader(X, Y, Y % 2), head="parity", overwrite=True, **EXACT)
+    before = snapshot(module.head)
+    solve(module, loader(X, Y, Y % 2), head="parity", **EXACT)
+    assert snapshot(module.head) == before
     assert_exact_head(module.body, module.parity, X, Y % 2)
 
 
@@ -208,13 +209,8 @@ def test_of_two_tasks_the_named_head_gets_its_own_labels():
         (Toy, lambda: loader(X, Y + 1), "out of range"),
         (Toy, lambda: loader(X * torch.inf, Y), "NaN or infinite"),
         (Toy, lambda: loader(X[:0], Y[:0]), "empty"),
-        (Toy, lambda: loader(X, (X[:, :4] > 0).float()), "Multi-hot"),
+        (Toy, lambda: loader(X, (X[:, :4] > 0).float()), "above that of constant outputs"),
         (lambda: with_step(lambda self, dataloader_iter: None), loader, "forward="),
-        (
-            lambda: with_step(lambda self, batch: F.mse_loss(self.logits(batch[0])[:, 0], batch[1]), outputs=1),
-            lambda: loader(X, Y.float()),
-            "regression",
-        ),
     ],
 )
 def test_refusals(module, batches, cause):
@@ -256,12 +252,12 @@ def test_sigmoids_start_under_the_loss_of_the_class_frequencies():
     assert loss(module.eval().logits(inputs), labels) < loss(torch.full((600, 30), 1 / 30).logit(), labels)
 
 
-def test_an_ordinal_head_is_refused():
+def test_an_ordinal_head_learns_each_threshold():
     def step(self, batch):
         return F.binary_cross_entropy_with_logits(self.logits(batch[0]), (torch.arange(4) <= batch[1][:, None]).float())
 
-    with pytest.raises(HeadInitError, match="ordinal|not used as logits"):  # noqa: RUF043
-        solve(with_step(step), loader())
+    solve(module := with_step(step), loader())
+    assert ((module.eval().logits(X) > 0).sum(1) - 1 == Y).float().mean() > 0.95
 
 
 def test_nested_state_generators_teachers_and_schedulers_are_as_they_were():

@@ -14,7 +14,7 @@ from timm.utils import ModelEmaV3
 from torch.utils import data
 
 from rgc_lightning import RGCHeadInit
-from rgc_lightning.heads.state import Change
+from rgc_lightning.capture.state import Change
 from tests.toys import EXACT, Toy, accuracy, assert_exact_head, blobs, loader, network, snapshot, trainer
 
 X, Y = blobs()
@@ -67,7 +67,7 @@ def test_with_the_write_disabled_training_is_bit_identical(loading, settings, mo
             torch.rand(3)
 
     monkeypatch.setattr(Change, "apply", lambda self: None)
-    monkeypatch.setattr("rgc_lightning.heads.core._verify", lambda *args: None)
+    monkeypatch.setattr("rgc_lightning.heads.solve.verify", lambda *args: ({}, []))
     results, callback = [], RGCHeadInit()
     for extra in ([], [callback]):
         L.seed_everything(0)
@@ -79,7 +79,7 @@ def test_with_the_write_disabled_training_is_bit_identical(loading, settings, mo
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("call", range(5))  # the search for the head, three batches, and the verification
+@pytest.mark.parametrize("call", range(5))  # three batches, and two to verify on
 def test_a_failure_at_any_point_leaves_the_model_as_it_was(error, call):
     module, calls = Toy(norm=True), iter(range(99))
 

@@ -6,17 +6,24 @@ from scipy.optimize import minimize_scalar
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
 
-from rgc_lightning.gaussian import ClassStatistics, FeatureSummary, FitOptions, LinearHead, fit_head
-from rgc_lightning.gaussian.leave_one_out import leave_one_out_logits
-from rgc_lightning.gaussian.scale import fit_scale
+from rgc_lightning.capture.layers import Head
+from rgc_lightning.gaussian import ClassStatistics, LinearHead, Rows
+from rgc_lightning.gaussian.discriminant import held_out_logits
+from rgc_lightning.gaussian.tuning import CrossEntropy, calibrate
+from rgc_lightning.tasks.classification import Classification
+from rgc_lightning.tasks.task import Conditions, Options, Wiring
 from tests.toys import blobs, closed_form
 
 
-def fit(features, labels, classes=None, reference=None, bias=True, **options):
-    summary = FeatureSummary(features.shape[1], classes or int(labels.max()) + 1, 4096)
-    summary.update(features, labels)
-    summary.finish()
-    return fit_head(summary, FitOptions(**options), reference, bias)
+def fit(features, labels, classes=None, reference=None, bias=True, groups=None, **given):
+    layer, options = torch.nn.Linear(features.shape[1], classes or int(labels.max()) + 1, bias), Options(**given)
+    task = Classification(Head("", layer), Wiring(("",)), options)
+    groups = torch.arange(len(labels)) if groups is None else groups
+    task.summaries[0].update(Rows(features, labels, torch.ones(len(labels)), groups))
+    task.summaries[0].finish()
+    if reference is not None and options.calibration == "pretrained":
+        return task.solve(Conditions("pretrained", reference=LinearHead(*(part.double() for part in reference))))
+    return task.solve(Conditions(options.calibration))
 
 
 def accuracy(head, features, labels):
@@ -51,19 +58,26 @@ def test_the_papers_calibration_meets_equations_12_to_14_and_keeps_the_predictio
 
 
 @pytest.mark.parametrize("width", [5, 40])
-def test_leave_one_out_matches_refitting(width):
-    features, labels = blobs(22, width)
+@pytest.mark.parametrize("size", [1, 6])  # six rows hold two of some classes, and one of others
+def test_held_out_logits_match_refitting(width, size):
+    features, labels = blobs(24, width)
     features, ridge, rows = features.double(), 0.3, len(labels)
     statistics = ClassStatistics(width, 4).update(features, labels)
     whitening = torch.linalg.cholesky((statistics.covariance + ridge * torch.eye(width).double()).inverse())
     residuals, means = (features - statistics.means[labels]) @ whitening, statistics.means @ whitening
-    ours = leave_one_out_logits(residuals.square().sum(1), residuals @ means.T, means, labels, statistics.counts)
+    ours = held_out_logits(residuals.view(-1, size, width), labels.view(-1, size), means, statistics.counts)
     for row in range(rows):
-        others = torch.arange(rows) != row
-        # The same ridge on the scatter, which the refit divides by one row fewer.
-        weight, bias = closed_form(features[others], labels[others], ridge * rows / (rows - 1))
-        refitted = (weight @ features[row].numpy() + bias) * rows / (rows - 1)
-        np.testing.assert_allclose(ours[row] - ours[row].mean(), refitted - refitted.mean(), atol=1e-7)
+        others = torch.arange(rows) // size != row // size
+        # The same ridge on the scatter, which the refit divides by fewer rows.
+        weight, bias = closed_form(features[others], labels[others], ridge * rows / (rows - size))
+        refitted = (weight @ features[row].numpy() + bias) * rows / (rows - size)
+        np.testing.assert_allclose(ours[row] - ours[row].mean(), refitted - refitted.mean(), atol=1e-6)
+
+
+def test_copies_flatter_the_held_out_accuracy_unless_they_are_grouped():
+    features, labels = torch.randn(60, 100).repeat(3, 1), (torch.arange(60) % 2).repeat(3)
+    assert fit(features, labels).score > 0.95
+    assert fit(features, labels, groups=torch.arange(60).repeat(3)).score < 0.7
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1.0, 1e5])
@@ -71,7 +85,9 @@ def test_the_scale_minimises_the_smoothed_loss(unit):
     labels = torch.arange(200) % 5
     logits, priors = (torch.randn(200, 5) + 2 * F.one_hot(labels)).double(), torch.randn(5).double()
     best = minimize_scalar(lambda scale: float(F.cross_entropy(scale * logits + priors, labels, label_smoothing=0.1)))
-    assert unit * fit_scale(unit * logits, labels, priors, 0.1) == pytest.approx(best.x, rel=1e-3)
+    assert unit * float(calibrate(unit * logits, CrossEntropy(labels, priors, smoothing=0.1)).scale) == pytest.approx(
+        best.x, rel=1e-3
+    )
 
 
 def test_the_default_head_does_not_depend_on_the_features_units():
@@ -85,7 +101,7 @@ def test_the_chosen_ridge_follows_the_data_and_the_estimate_is_honest():
     (few, few_labels), unseen = blobs(80, 200, distance=0.2), blobs(4000, 200, distance=0.2, seed=1)
     scarce = fit(few, few_labels)
     assert scarce.ridge >= 1
-    assert scarce.held_out_accuracy == pytest.approx(accuracy(scarce.head, *unseen), abs=0.12)
+    assert scarce.score == pytest.approx(accuracy(scarce.head, *unseen), abs=0.12)
     features, labels = blobs(4000, 20, distance=0.5)
     stretched = features @ torch.linalg.qr(torch.randn(20, 20)).Q * torch.logspace(-1.5, 1, 20)
     assert fit(stretched, labels).ridge < 0.01
@@ -163,7 +179,7 @@ def test_a_head_without_a_bias_loses_little():
 @pytest.mark.parametrize("options", [{"ridge": -1}, {"ridge": "big"}, {"calibration": "paper"}, {"priors": None}])
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
-        FitOptions(**options)
+        Options(**options)
 
 
 def test_a_singular_covariance_asks_for_a_ridge():

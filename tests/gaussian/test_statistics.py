@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from rgc_lightning import ClassStatistics
-from rgc_lightning.gaussian import FeatureSummary
+from rgc_lightning.gaussian import FeatureSummary, Rows
 from tests.toys import CLASSES, FEATURES, blobs
 
 
@@ -94,15 +94,15 @@ def test_too_wide_a_head_is_refused_with_the_limit():
 def test_an_update_reads_no_value_back_from_the_device():
     # Meta tensors have no values, so any wait for one raises.
     summary = FeatureSummary(FEATURES, CLASSES, 64, "meta")
-    summary.update(*(part.to("meta") for part in blobs(5000)))
+    summary.update(Rows(*(part.to("meta") for part in (*blobs(5000), torch.ones(5000), torch.arange(5000)))))
     assert summary.statistics.device.type == "meta"
 
 
 def test_the_sample_is_bounded_and_spans_a_sorted_stream():
     summary = FeatureSummary(1, 10, capacity=200)
     for rows in torch.arange(20_000).split(64):
-        summary.update(rows[:, None].float(), rows // 2000)
+        summary.update(Rows(rows[:, None].float(), rows // 2000, torch.ones(len(rows)), rows))
     summary.finish()
-    assert len(summary.sample.labels) == 200
-    assert summary.sample.labels.bincount().min() >= 18
-    assert torch.equal(summary.sample.features[:, 0].long() // 2000, summary.sample.labels)
+    assert len(summary.sample.targets) == 200
+    assert summary.sample.targets.bincount().min() >= 18
+    assert torch.equal(summary.sample.features[:, 0].long() // 2000, summary.sample.targets)

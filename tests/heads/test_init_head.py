@@ -29,9 +29,9 @@ class Wired(nn.Module):
         return self.wiring(self, inputs)
 
 
-class Cosine(nn.Linear):
+class Squashed(nn.Linear):
     def forward(self, features):
-        return F.linear(F.normalize(features), F.normalize(self.weight))
+        return super().forward(features.tanh())
 
 
 def linear(inputs=FEATURES):
@@ -171,7 +171,8 @@ def test_a_frozen_backbone_gets_the_predictive_scale():
         (network, [(X, Y + 1)], {}, "out of range"),
         (network, [(X, Y), (X, Y - 1)], {}, "out of range"),
         (network, [(X, Y + 10)], {}, "out of range"),
-        (network, [(X, (X[:, :CLASSES] > 0).float())], {}, "Multi-hot"),
+        (network, [(X, X[:, :CLASSES].sigmoid())], {}, "loss="),
+        (network, [(X, F.one_hot(Y)), (X, (X[:, :CLASSES] > 0).long())], {}, "do not sum to 1"),
         (network, [(X, X[:, 0])], {}, "regression"),
         (network, [(X, ["cat"] * 120)], {}, "not numbers"),
         (network, [(X, Y[:7])], {}, "7 labels"),
@@ -185,15 +186,15 @@ def test_a_frozen_backbone_gets_the_predictive_scale():
         (network, [(X, Y)], {"calibration": "pretrained", "reference": nn.Linear(3, 9)}, "3 features"),
         (lambda: network(norm=True), [(X[k == Y], Y[k == Y]) for k in range(4)], {}, "sorted by class"),
         (lambda: linear(20_000), [(torch.zeros(4, 20_000), Y[:4])], {}, "16,384"),
-        (lambda: parametrizations.weight_norm(linear()), [(X, Y)], {}, "parametrized"),
+        (lambda: parametrizations.orthogonal(linear()), [(X, Y)], {}, "parametrized"),
         (lambda: nn.utils.spectral_norm(linear()), [(X, Y)], {}, "parametrized"),
         (tied, [(X, Y)], {}, "tied"),
-        (lambda: Cosine(FEATURES, CLASSES), [(X, Y)], {}, "does not compute"),
+        (lambda: Squashed(FEATURES, CLASSES), [(X, Y)], {}, "computes neither"),
         (lambda: nn.Sequential(linear(), nn.ReLU()), [(X, Y)], {}, "not used as logits"),
         (lambda: Wired(lambda m, x: -m.a(x), a=linear()), [(X, Y)], {}, "not used as logits"),
         (lambda: Wired(lambda m, x: m.a(x) + m.b(x), a=linear(), b=linear()), [(X, Y)], {}, "`a` and `b`"),
         (lambda: Wired(lambda m, x: m.a(x) + m.a(-x), a=linear()), [(X, Y)], {}, "2 times"),
-        (lambda: Wired(lambda m, x: m.a(x.view(-1, 2, 4)).mean(1), a=linear(4)), [(X, Y)], {}, "every token"),
+        (lambda: Wired(lambda m, x: m.a(x.view(-1, 2, 4)).relu().mean(1), a=linear(4)), [(X, Y)], {}, "relu"),
         (lambda: Wired(lambda m, x: F.linear(x, m.a.weight), a=linear()), [(X, Y)], {}, "never called"),
         (
             lambda: Wired(lambda m, x: F.linear(m.a(x), m.b.weight), a=nn.Linear(8, 32), b=linear(32)),

@@ -70,7 +70,7 @@ def test_of_pefts_two_heads_the_one_that_runs_is_solved():
         lambda: timm.create_model("volo_d1_224", num_classes=3, img_size=64),
     ],
 )
-def test_heads_on_every_position_are_refused(model):
+def test_heads_whose_positions_are_not_pooled_linearly_are_refused(model):
     with pytest.raises(HeadInitError, match="every token or position"):
         init_head(model(), [pictures(64)])
 

@@ -1,0 +1,202 @@
+"""What a Trainer that has not started yet is going to do: its data, its step and the length of its run."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning_utilities import apply_to_collection
+from lightning_utilities.core.overrides import is_overridden
+from torch import Tensor
+
+from rgc_lightning.capture.errors import HeadInitError, StopStep
+from rgc_lightning.capture.layers import values_for_copies
+from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
+from rgc_lightning.capture.ranks import Ranks
+from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
+from rgc_lightning.capture.trace import Step
+from rgc_lightning.heads.feature_pass import Training
+from rgc_lightning.heads.find import find_labels
+from rgc_lightning.heads.forward import forward_step
+from rgc_lightning.heads.solve import HeadReport, solve_heads
+from rgc_lightning.tasks.task import Options, RunLength
+
+
+def solve_in_trainer(
+    trainer: Trainer, module: LightningModule, options: Options, dataloader: Iterable[Any] | None, batch_hooks: bool
+) -> tuple[HeadReport, Change]:
+    """Return the report and the change, not yet applied, for `module` and the averages of its weights.
+
+    `batch_hooks` says that some `on_train_batch_start` writes to the batch.
+    """
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    is_library = ("lightning.", "pytorch_lightning.", "rgc_lightning.")
+    hooks = [each for each in callbacks if batch_hooks and not type(each).__module__.startswith(is_library)]
+
+    def prepare(batch: Any) -> Any:
+        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        owner = datamodule if overrides(datamodule, "on_before_batch_transfer", "LightningDataModule") else module
+        batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+        batch = trainer.strategy.batch_to_device(batch, module.device)
+        for callback in hooks:
+            callback.on_train_batch_start(trainer, module, batch, 0)
+        if batch_hooks:
+            module.on_train_batch_start(batch, 0)
+        return batch
+
+    # A manually optimised step may move its schedulers before it reaches the loss.
+    state = [vars(each) for each in (*hooks, *(config.scheduler for config in trainer.lr_scheduler_configs))]
+    state += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    with restoring(state), ExitStack() as patches:
+        for part in module.modules():
+            for name in ("log", "log_dict", "manual_backward") if hasattr(part, "log_dict") else ():
+                patches.enter_context(patched_method(part, name, _stop if name == "manual_backward" else _discard))
+        ranks = Ranks(trainer.world_size > 1, module.device)
+        report, values = solve_heads(
+            module, lambda: _describe(trainer, module, options, dataloader, prepare), options, ranks
+        )
+    return report, Change(values | values_for_copies(module, callbacks, values))
+
+
+def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:
+    """Return whether `instance` overrides `hook`, under `lightning.pytorch` or `pytorch_lightning`."""
+    parent = next((cls for cls in type(instance).__mro__ if cls.__name__ == base), None)
+    return parent is not None and is_overridden(hook, instance, parent)
+
+
+def _describe(
+    trainer: Trainer,
+    module: LightningModule,
+    options: Options,
+    given: Iterable[Any] | None,
+    prepare: Callable[[Any], Any],
+) -> Training:
+    # Nothing public reaches the loader of `fit(model, loader)`, and `fit_loop.setup_data()` would start the real
+    # workers and draw their seed before the user's own `on_fit_start` has run.
+    own: Any = (
+        trainer.train_dataloader if trainer.train_dataloader is not None else trainer.fit_loop._data_source.dataloader()
+    )
+    is_readable, are_several = (
+        plain_loader(own) is not None,
+        isinstance(own, list | tuple | dict) or hasattr(own, "flattened"),
+    )
+    if given is None and not is_readable:
+        problem = (
+            "is made of several loaders or batches"
+            if are_several
+            else "may be readable only once, or has its own state"
+        )
+        raise HeadInitError(
+            f"The training data ({type(own).__name__}) {problem}, so RGCHeadInit cannot read it without disturbing "
+            "training. Pass dataloader=, a separate loader over the labelled training samples."
+        )
+    parameters = inspect.signature(module.training_step).parameters
+    if "dataloader_iter" in parameters and options.forward is None:
+        raise HeadInitError(
+            "`training_step(dataloader_iter)` fetches its own batches. Pass forward=, a function from the module and a "
+            "batch to logits."
+        )
+    takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+
+    def run(batch: Any, index: int) -> Any:
+        with trainer.precision_plugin.train_step_context():
+            output = module.training_step(batch, index) if takes_index else module.training_step(batch)
+        return output.get("loss") if isinstance(output, Mapping) else output
+
+    step, notes = Step(prepare, run), []
+    is_checkable = is_readable and "dataloader_iter" not in parameters and (given is not None or options.forward)
+    checked = (own, Step(prepare, run)) if is_checkable else None
+    goes_forward = options.forward is not None
+    if given is not None and not goes_forward:
+        theirs, ours = _first_batch(own), _first_batch(given)
+        if theirs is not None and ours is not None and _form(theirs) != _form(ours):
+            if _form(_with_soft_labels(ours, theirs)) == _form(theirs):
+                step = Step(lambda batch: prepare(_with_soft_labels(batch, theirs)), run)
+            elif goes_forward := overrides(module, "forward"):
+                notes.append("These batches have another form than training's, so they went straight to `forward`.")
+    if goes_forward:
+        step = forward_step(module, options, prepare, trainer.precision_plugin.train_step_context)
+
+    optimised = {
+        each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
+    }
+    will_train = 0 not in (trainer.max_epochs, trainer.max_steps, trainer.limit_train_batches)
+    is_sharded = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+    return Training(
+        loader=own if given is None else given,
+        step=step,
+        trainable={each for each in module.parameters() if each.requires_grad and (each in optimised or not optimised)},
+        run=_run_length(trainer, own if given is None else given) if will_train else RunLength(),
+        will_train=will_train,
+        same_on_all_ranks=is_sharded and given is None,
+        own=checked,
+        has_loss=not goes_forward,
+        progress=trainer.progress_bar_callback is not None,
+        notes=tuple(notes),
+    )
+
+
+def _run_length(trainer: Trainer, loader: Any) -> RunLength:
+    plain = plain_loader(loader)
+    batch_size = None if plain is None else plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
+    if plain is None or not batch_size:
+        return RunLength()
+    in_step = batch_size * trainer.world_size
+    in_epoch = (length_of(plain) or math.inf) * (in_step if hasattr(plain.sampler, "num_replicas") else batch_size)
+
+    limit = trainer.limit_train_batches
+    limited = limit * in_step if isinstance(limit, int) else max(in_step, limit * in_epoch)
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
+    samples = min((epochs or 0) * min(in_epoch, limited), steps * trainer.accumulate_grad_batches * in_step)
+    return RunLength(samples, limited if limited < in_epoch else math.inf)
+
+
+def _first_batch(loader: Any) -> Any:
+    """Return the first batch of a plain loader, of several, or of a list; None if reading could disturb it."""
+    loader = getattr(loader, "iterables", loader)  # of a CombinedLoader
+    parts = list(loader.values()) if isinstance(loader, dict) else loader if isinstance(loader, list | tuple) else []
+    if parts and all(map(plain_loader, parts)):
+        batches = list(map(_first_batch, parts))
+        return dict(zip(loader, batches, strict=True)) if isinstance(loader, dict) else batches
+    if plain_loader(loader) is None:
+        return next(iter(parts), None)
+    with isolated_randomness(
+        torch.device("cpu"), getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
+    ):
+        return next(iter(private_batches(loader, None, False, Ranks(False), False)), (None,))[0]
+
+
+def _form(batch: Any) -> Any:
+    """Return how a batch is nested, with the number of axes in place of each tensor."""
+    if isinstance(batch, Mapping):
+        return {key: _form(value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple) and len(batch) and isinstance(batch[0], Tensor | list | tuple):
+        forms = list(map(_form, batch))
+        return (
+            forms[0] if isinstance(batch[0], Tensor) and batch[0].ndim == 3 == forms[-1] else forms
+        )  # a detector's images
+    return getattr(batch, "ndim", None)
+
+
+def _with_soft_labels(batch: Any, like: Any) -> Any:
+    """Give `batch` one-hot labels if it has class indices where the batch `like` has mixup's soft ones."""
+    labels, soft = find_labels(batch), find_labels(like)
+    if not (isinstance(labels, Tensor) and isinstance(soft, Tensor) and (labels.ndim, soft.ndim) == (1, 2)):
+        return batch
+    return apply_to_collection(
+        batch, Tensor, lambda each: F.one_hot(each.long(), soft.shape[1]).to(soft) if each is labels else each
+    )
+
+
+def _stop(loss: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+    """Stands in for `manual_backward`, and carries the loss out before an optimiser moves."""
+    raise StopStep(loss)
+
+
+def _discard(*args: Any, **kwargs: Any) -> None:
+    """Stands in for `self.log`, which raises outside the training loop."""

@@ -1,0 +1,142 @@
+"""Run a step as far as its call of the detector, and hand that call to the detector's adapter."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.capture.layers import Head, is_weight_average, is_within, named_modules
+from rgc_lightning.capture.positions import grid_of
+from rgc_lightning.capture.trace import Call, Step, hooked
+from rgc_lightning.tasks.detection.adapter import DetectorAdapter
+from rgc_lightning.tasks.detection.calls import Stopped, run_until
+from rgc_lightning.tasks.detection.classes import Detection, Predictions
+from rgc_lightning.tasks.task import Options, Reading, Task
+
+
+class DetectorReader:
+    """Reads the classification layers of `model`'s detector `name`."""
+
+    def __init__(self, model: nn.Module, name: str, adapter: DetectorAdapter, step: Step, options: Options) -> None:
+        self.name, self._model, self._adapter, self._step, self._options = name, model, adapter, step, options
+        given = adapter.head()
+        self.heads = dict(map(self._named, given if isinstance(given, list | tuple | nn.ModuleList) else [given]))
+        self.tasks: dict[str, Task] = {}
+
+    def is_called(self, batch: Any, index: int) -> bool | None:
+        """Return whether the step calls the detector, or None if it skips this batch."""
+        outcome = self._run(batch, index, lambda *args, **kwargs: None)
+        return None if outcome is None else isinstance(outcome, Stopped)
+
+    def start(self, trainable: set[Tensor], norms: list[nn.Module]) -> None:
+        """Set up `tasks`, and put the detector in eval mode but for the `norms` that use batch statistics."""
+        if self._options.get_labels is not None:
+            raise HeadInitError("get_labels is for classifiers, and this model is a detector. Leave it out.")
+        backbone_trains = bool(trainable.difference(*(layer.parameters() for layer in self.heads.values())))
+        for name, layer in self.heads.items():
+            (head := Head(name, layer)).check_writable(self._model)
+            if head.bias is None or not isinstance(head.weight, nn.Parameter):
+                raise HeadInitError(f"`{name}` needs a bias and no parametrization to be solved as a detector's head.")
+            self.tasks[name] = Detection(head, self._options, self._adapter, backbone_trains)
+        for module in self._adapter.detector.modules():
+            module.training = module in norms
+
+    def read(self, batch: Any, index: int) -> Reading | None:
+        outcome = self._run(batch, index, self._label)
+        return outcome.result if isinstance(outcome, Stopped) else None
+
+    @torch.no_grad()
+    def _run(self, batch: Any, index: int, instead: Any) -> Any:
+        batch = self._step.prepared(batch, index)
+        return run_until(self._adapter.detector, "forward", lambda: self._step.run(batch, index), instead)
+
+    def _named(self, layer: Any) -> tuple[str, nn.Module]:
+        names = (
+            name for name, each in named_modules(self._model).items() if each is layer and is_within(name, self.name)
+        )
+        if (name := next(names, None)) is None or not isinstance(layer, nn.Linear | nn.Conv2d):
+            raise HeadInitError(
+                f"Expected {type(self._adapter).__name__}.head to give a Linear or Conv2d of the detector's, got "
+                f"{type(layer).__name__}."
+            )
+        return name, layer
+
+    @torch.no_grad()
+    def _label(self, /, *args: Any, **kwargs: Any) -> Reading:
+        calls: list[Call] = []
+
+        def watch(name: str, layer: nn.Module, args: Any, kwargs: Any, outputs: Tensor) -> None:
+            calls.append(Call(name, args, kwargs, outputs.clone(), is_pooled=False))
+
+        with hooked(self.heads, watch):
+            labels = list(self._adapter.labels(*args, **kwargs))
+        source = f"{type(self._adapter).__name__}.labels"
+        if unused := [name for name in self.heads if all(name != call.name for call in calls)]:
+            raise HeadInitError(f"`{unused[0]}` did not run during {source}, so its input cannot be captured.")
+        if any(not isinstance(each, Tensor) or each.ndim == 0 or each.is_floating_point() for each in labels):
+            raise HeadInitError(f"Expected {source} to give a tensor of integer labels for each image.")
+
+        positions = [each.numel() // self._adapter.anchors for each in labels]
+        by_image: list[Any] = [(call.inputs, call.outputs) for call in calls]
+        if len(calls) == 1 and calls[0].inputs.ndim == 2 and len(calls[0].inputs) == sum(positions):
+            # The images' rows lie end to end, as a two-stage detector's proposals do.
+            by_image = [tuple(part.split(positions) for part in by_image[0])]
+        if any(len(inputs) != len(labels) for inputs, _ in by_image):
+            raise HeadInitError(
+                f"{source} labelled {len(labels)} images, with {sum(positions)} positions in all, but "
+                f"`{calls[0].name}` was given a batch of {len(calls[0].inputs)}."
+            )
+        responses = {name: self._predictions(name, calls, by_image, labels) for name in self.heads}
+        return Reading(len(labels), responses, {call.name: call for call in calls})
+
+    def _predictions(
+        self, name: str, calls: list[Call], by_image: list[Any], labels: list[Tensor]
+    ) -> Iterator[Predictions]:
+        anchors, own = self._adapter.anchors, [place for place, call in enumerate(calls) if call.name == name]
+        widths = [self.tasks[call.name].head.num_outputs for call in calls]
+        for image, given in enumerate(labels):
+            sizes = [
+                outputs[image].numel() // width * anchors for (_, outputs), width in zip(by_image, widths, strict=True)
+            ]
+            if given.numel() != sum(sizes):
+                raise HeadInitError(
+                    f"{type(self._adapter).__name__}.labels gave {given.numel()} labels for an image with {sum(sizes)} "
+                    f"predictions, at anchors={anchors}."
+                )
+            grid = grid_of(self.heads[name], [(by_image[place][0][image], by_image[place][1][image]) for place in own])
+            parts = given.flatten().long().split(sizes)
+            yield Predictions(grid, torch.cat([parts[place] for place in own]).to(grid.inputs.device))
+
+
+def find_detector(
+    model: nn.Module, adapters: dict[str, type[DetectorAdapter]], step: Step, options: Options
+) -> DetectorReader | None:
+    """Return the reader for the detector that holds the named heads or, with none named, for the one that trains."""
+    modules, names = named_modules(model), options.head_names
+    passed_over = [name for name, module in modules.items() if name and is_weight_average(module)]
+    found: dict[nn.Module, DetectorReader] = {}
+    for name, adapter in adapters.items():
+        if modules[name] not in found and not any(is_within(name, outer) for outer in passed_over):
+            passed_over.append(name)
+            # An unknown name stays with the detectors, so that the error can offer their heads.
+            is_named = all(each not in modules or is_within(each, name) or is_within(name, each) for each in names)
+            # A frozen detector is a teacher, or finds the crops for a classifier.
+            if is_named and (names or _trains(modules[name]) or not _trains(model)):
+                found[modules[name]] = DetectorReader(model, name, adapter(modules[name]), step, options)
+    readers = list(found.values())
+    for reader, name in itertools.product(readers, names):
+        if not any(is_within(head, name) for head in reader.heads):
+            raise HeadInitError(f'`{name}` is not a detector or its head. Try head="{next(iter(reader.heads))}".')
+    if len(readers) > 1:
+        raise HeadInitError(
+            f"Found {len(readers)} detectors, {' and '.join(f'`{each.name}`' for each in readers)}. "
+            f'Name one with head="{readers[0].name}".'
+        )
+    return readers[0] if readers else None
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
