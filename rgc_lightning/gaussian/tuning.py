@@ -149,6 +149,7 @@ def calibrate(logits: Tensor, loss: CrossEntropy | BinaryCrossEntropy) -> Calibr
     logits = logits / spread
     point = torch.stack([torch.ones_like(spread), torch.zeros_like(spread) + loss.first_shift()])
     step, least = torch.zeros_like(point), torch.full_like(spread, torch.inf)
+    best, has_converged = point, torch.zeros_like(is_flat)
     for _ in range(_NEWTON_STEPS):
         trial = point + step
         value, by_s, by_ss, by_b, by_bb, by_sb = loss.expand(logits, *trial)
@@ -159,11 +160,12 @@ def calibrate(logits: Tensor, loss: CrossEntropy | BinaryCrossEntropy) -> Calibr
         is_better = value <= least
         point, least = trial.where(is_better, point), value.where(is_better, least)
         step = torch.stack([to_scale, to_shift]).where(is_better, step / 2)
-        if is_host(step.device) and (step.abs() < 1e-4 * point[0]).all():
-            point = point + step
+        best = best.where(has_converged, point + step)
+        has_converged = has_converged | (step.abs() < 1e-4 * point[0]).all(0)
+        if is_host(step.device) and has_converged.all():
             break
-    scale = point[0].masked_fill(is_flat, 1) / spread
-    return Calibration(scale, point[1] - scale * centre, least)
+    scale = best[0].masked_fill(is_flat, 1) / spread
+    return Calibration(scale, best[1] - scale * centre, least)
 
 
 def brier_scores(logits: Tensor, labels: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
