@@ -18,6 +18,7 @@ from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, pass_modes
 from rgc_lightning.capture.trace import Key, Trace
+from rgc_lightning.devices import send
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.heads.feature_pass import FeaturePass, Stream, Training
 from rgc_lightning.tasks.task import Options, Reading, Solution, Task
@@ -170,7 +171,7 @@ def _gains(task: Task, steps: list[tuple[Trace, dict[Key, Tensor]]], centre: Ten
         if trace.loss is None or not own:
             continue
         samples += max(len(each) * min(4, head.by_position(each).shape[1]) for each in own.values())
-        middle = centre.to(head.device)
+        middle = send(centre, head.device)
         for factor, origin in [*((factor, middle) for factor in (*_FACTORS, 0)), (0, 0 * middle)]:
             moved = {
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))

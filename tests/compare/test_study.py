@@ -29,7 +29,7 @@ def test_arms_are_paired_and_the_report_has_their_numbers(monkeypatch, capsys):
     seen, step = [], ImageClassifier.training_step
 
     def watched(self, batch, batch_idx):
-        if self.training:
+        if "log" not in vars(self):  # which the feature pass patches
             seen.append(float(batch[0].sum()))
         return step(self, batch, batch_idx)
 
