@@ -10,7 +10,7 @@ import torch
 PROJECT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("device", ["sim-cuda"])
+@pytest.mark.parametrize("device", ["sim-cuda", "sim-mps"])
 def test_on_the_simulated_device(device, pytestconfig):
     if torch.__version__ < "2.14" and not pytestconfig.getoption("require_simulator"):
         pytest.skip("the simulated device needs torch 2.14")

@@ -1,3 +1,4 @@
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -67,3 +68,23 @@ def test_releases_with_wrong_gradients_on_mps_are_excluded_on_macos_only(name, v
     for system, allowed in (("linux", True), ("darwin", False)):
         applying = [each for each in needs if not each.marker or each.marker.evaluate({"sys_platform": system})]
         assert all(version in each.specifier for each in applying) == allowed
+
+
+# The comparisons, and the shortcuts for them, that belong in devices.py.
+ASKS_THE_KIND = re.compile(
+    r"""\.type\s*(==|!=|(not )?in)\s*[({\[]?\s*["']|["']\s*(==|!=)\s*[\w.]+\.type\b|\.is_(cuda|mps|cpu)\b"""
+    r"""|(==|!=|\bin)\s*[({\[]?\s*["'](cuda|mps|cpu)\b|torch\.(cuda|mps)\.|non_blocking\s*=\s*True"""
+)
+
+
+@pytest.mark.parametrize(
+    "line", ['x.device.type == "cuda"', '"mps" != device.type', 'kind in ("cuda", "mps")', "x.is_cuda"]
+)
+def test_the_search_finds_a_question_about_the_kind_of_device(line):
+    assert ASKS_THE_KIND.search(line)
+
+
+def test_only_devices_py_asks_which_kind_a_device_is():
+    own = Path(devices.__file__)
+    sources = {path: path.read_text(encoding="utf-8").splitlines() for path in own.parent.rglob("*.py") if path != own}
+    assert [f"{path}: {line}" for path, lines in sources.items() for line in lines if ASKS_THE_KIND.search(line)] == []

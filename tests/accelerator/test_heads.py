@@ -1,7 +1,12 @@
 import copy
+import itertools
+from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.data import default_collate
 
 from rgc_lightning import ClassStatistics, RGCHeadInit, init_head
 from tests.accelerator.steps import PRECISIONS
@@ -38,3 +43,48 @@ def test_the_head_is_the_cpus(device, options):
 def test_the_callback_solves_the_head(trainer, precision):
     trainer(RGCHeadInit(), precision=precision).fit(module := Toy(norm=True), loader())
     assert accuracy(module, X, Y) > 0.95
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+@pytest.mark.parametrize("precision", [None, "bf16-mixed", "16-mixed"], ids=["init_head", "bf16", "fp16"])
+def test_no_batch_of_the_feature_pass_waits(device, trainer, recorded_waits, precision):
+    calls, recorded = itertools.count(), []
+
+    def collate(samples):
+        if (call := next(calls)) == 20:
+            recorded.append(stack.enter_context(recorded_waits()))
+        elif call == 60:
+            stack.close()
+        return default_collate(samples)
+
+    with ExitStack() as stack:
+        batches = loader(X, Y, batch_size=25, collate_fn=collate)
+        if precision:
+            trainer(RGCHeadInit(max_samples=None), precision=precision).fit(Toy(norm=True), batches)
+        else:
+            init_head(network(norm=True).to(device), batches, max_samples=None)
+    assert recorded == [[]]
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+def test_a_solve_waits_under_20_times(device, recorded_waits):
+    model = network(norm=True).to(device)
+    with recorded_waits() as waits:
+        init_head(model, loader(X, Y, batch_size=100))
+    assert len(waits) < 20, Counter(waits)
+
+
+def test_a_default_device_changes_nothing(device):
+    models = [copy.deepcopy(model := network().to(device)), model]
+    batches = list(loader(X, Y, batch_size=500))
+    init_head(models[0], batches)
+    with torch.device(device):
+        init_head(models[1], batches)
+    torch.testing.assert_close(*(each[1].weight for each in models))
+
+
+def test_float64_soft_labels_are_solved_like_their_classes(device):
+    models = [copy.deepcopy(model := network().to(device)), model]
+    for each, labels in zip(models, (Y, F.one_hot(Y).double()), strict=True):
+        init_head(each, loader(X, labels, batch_size=500), ridge=0.1, calibration="none")
+    torch.testing.assert_close(*(each[1].weight for each in models), atol=1e-3, rtol=1e-3)
