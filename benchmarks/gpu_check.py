@@ -35,7 +35,7 @@ CLASSES = 10
 
 
 class Plan(NamedTuple):
-    tests: str
+    tests: str  # pytest's -k
     speedups: dict[str, float]  # the target of each backbone, as a multiple of the stock script's speed
     image_size: int
     batch_size: int
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
 PLANS = {
     "cuda": Plan(
-        tests="tests/accelerator",
+        tests="",
         speedups={"resnet18": 3, "resnet50": 2, "vit_small_patch16_224": 2},
         image_size=224,
         batch_size=64,
@@ -55,7 +55,7 @@ PLANS = {
         solve=(1_280_000, 2048, 1000),
     ),
     "cpu": Plan(
-        tests="tests/accelerator/test_heads.py::test_statistics_are_the_cpus",
+        tests="test_statistics_are_the_cpus",
         speedups={"test_resnet": 1},
         image_size=32,
         batch_size=10,
@@ -67,7 +67,8 @@ PLANS = {
 
 
 def tests(plan, device, record):
-    command = [sys.executable, "-m", "pytest", plan.tests, "--device", device.type, "-q", "-rfEs", "--tb=short"]
+    options = ["--device", device.type, "-k", plan.tests, "-q", "-rfEs", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", "tests/accelerator", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     print(output := done.stdout + done.stderr)
     failed = re.findall(r"^(?:FAILED|ERROR) (\S+)", output, re.MULTILINE)

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rgc_lightning.cli import main
-
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 SMALL = [
     *("--model.backbone", "test_resnet", "--model.pretrained", "false"),
@@ -31,6 +29,12 @@ def photos(root, each=10, colours=COLOURS, suffix="png"):
         for number in range(each):
             photo(Path(root) / name / f"{name}{number}.{suffix}", colour, seed=[number, *str(root).encode()[-5:]])
     return Path(root)
+
+
+def main(args):
+    from rgc_lightning import cli  # only here, because `make gpu-check` uses this file without jsonargparse
+
+    cli.main(args)
 
 
 def run(command, *args):

@@ -8,12 +8,6 @@ import pytest
 from benchmarks import gpu_check
 
 PROJECT = Path(__file__).parents[1]
-# The check runs where only torch, timm and Lightning are installed.
-WITHOUT_EXTRAS = """
-import runpy, sys
-sys.modules.update(dict.fromkeys(["wandb", "jsonargparse", "sklearn", "faster_coco_eval"]))
-runpy.run_module("benchmarks.gpu_check", run_name="__main__")
-"""
 
 
 def results():
@@ -22,9 +16,12 @@ def results():
 
 
 def test_the_miniature_runs_every_part_without_extras_or_downloads(monkeypatch):
+    for name in ("wandb", "jsonargparse", "sklearn", "faster_coco_eval"):
+        Path(f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(Path("empty").absolute()))
-    command = [sys.executable, "-c", WITHOUT_EXTRAS, "--device", "cpu", "--output", Path.cwd()]
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "--output", Path.cwd()]
     subprocess.run(command, cwd=PROJECT, check=True)
     tests, head, *timed, _ = results().values()
     assert tests["summary"].startswith("1 passed")

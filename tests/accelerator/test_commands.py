@@ -1,7 +1,6 @@
 import pytest
 
-from rgc_lightning.cli import main
-from tests.photos import COLOURS, fit, metrics, photos, rows, run
+from tests.photos import COLOURS, fit, main, metrics, photos, rows, run
 
 
 @pytest.fixture

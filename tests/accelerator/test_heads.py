@@ -2,6 +2,7 @@ import copy
 import itertools
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,7 +72,9 @@ def test_a_solve_waits_under_20_times(device, recorded_waits):
     model = network(norm=True).to(device)
     with recorded_waits() as waits:
         init_head(model, loader(X, Y, batch_size=100))
-    assert len(waits) < 20, Counter(waits)
+    solving = [line for line in waits if Path(line).parent.name in ("gaussian", "tasks")]
+    assert 0 < len(solving) < 20, Counter(solving)
+    assert len(waits) < 50, Counter(waits)  # with finding the head, and checking it against the loss
 
 
 def test_a_default_device_changes_nothing(device):
