@@ -35,8 +35,9 @@ def test_statistics_never_wait_and_a_bad_label_is_raised_on_reading(device, reco
 @pytest.mark.parametrize("options", [{}, {"ridge": 0.1}, {"solver": "logistic"}])
 def test_the_head_is_the_cpus(device, options):
     on_device = copy.deepcopy(on_cpu := network()).to(device)
+    overlapping = blobs(1000, distance=0.5)  # on separable classes, L-BFGS magnifies rounding errors
     for model in (on_cpu, on_device):
-        init_head(model, loader(X, Y, batch_size=500), **options)
+        init_head(model, loader(*overlapping, batch_size=250), **options)
     torch.testing.assert_close(*(model.cpu().eval()(X).softmax(1) for model in (on_device, on_cpu)), atol=0.01, rtol=0)
 
 
