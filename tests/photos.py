@@ -37,6 +37,18 @@ def main(args):
     cli.main(args)
 
 
+def touch(*paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def picture(seed, size=(96, 64)):
+    """Return smooth blobs of colour, which survive resizing and compression as a photo does."""
+    blobs = np.random.default_rng(seed).integers(20, 235, (8, 8, 3), np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
 def run(command, *args):
     """Run a command that makes or continues a run, and return that run's folder."""
     main([command, *map(str, args)])

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rgc_lightning.callback import RGCHeadInit
-from rgc_lightning.images.listing import STUDY_FILE
+from rgc_lightning.images import format_1
+from rgc_lightning.output.generated import STUDY_FILE
 from rgc_lightning.runs.folder import write_json
 from rgc_lightning.runs.run import Run
 from rgc_lightning.runs.settings import SECTIONS, Settings, flatten, nest
@@ -35,7 +36,7 @@ def read_record(folder: Path) -> Record | None:
     version = saved.get("format_version", 1)
     if version > FORMAT_VERSION:
         raise ValueError(f"The study in {folder} has format {version}, which needs a newer rgc-lightning.")
-    defaults: Settings = {}
+    defaults = flatten({"data": format_1.DATA_SETTINGS}) if version == 1 else {}
     return Record(saved["id"], _essentials(flatten(saved)), saved["files"], defaults)
 
 

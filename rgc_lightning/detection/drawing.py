@@ -8,7 +8,8 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.images.decode import read_photo
+from rgc_lightning.images.decoding import Decoding
+from rgc_lightning.images.photo import read_photo
 
 _COLOURS = ("#0072b2", "#d55e00", "#007a5a", "#a6337c", "#946200", "#5d3fd3", "#c1121f", "#3d3d3d")
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")  # Pillow's own has no accents
@@ -36,13 +37,14 @@ def as_detections(found: Boxes, scale: Sequence[float], class_names: list[str]) 
 
 def draw(
     path: Path,
+    decoding: Decoding,
     detections: Sequence[Detection],
     class_names: list[str],
     size: int,
     truth: Sequence[Sequence[float]] = (),
 ) -> Image.Image:
     """Return the upright image with its longer side at `size`, a colour for each class, and `truth` in white."""
-    photo = read_photo(path, size)
+    photo = read_photo(path, size, decoding)
     scale = size / max(photo.size)
     image = photo.image.resize((max(1, round(photo.size[0] * scale)), max(1, round(photo.size[1] * scale))))
     canvas, font = ImageDraw.Draw(image), ImageFont.truetype(_FONT, max(11, size // 70))

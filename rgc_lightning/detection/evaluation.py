@@ -48,7 +48,7 @@ class DetectorEvaluation(Evaluation[DetectorOutcome]):
             truth = (result.truth["boxes"] * result.truth["scale"]).tolist()
             ranked = enumerate(self._detections(result))
             shown = [each for rank, each in ranked if rank < len(truth) or each.probability >= CONFIDENT]
-            drawn.append((path, draw(self.folder / path, shown, self.class_names, _DRAWN_SIZE, truth)))
+            drawn.append((path, draw(self.folder / path, self.decoding, shown, self.class_names, _DRAWN_SIZE, truth)))
         return drawn
 
     @override

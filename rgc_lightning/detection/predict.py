@@ -11,6 +11,7 @@ from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.detection.detector import ObjectDetector
 from rgc_lightning.detection.drawing import Detection, as_detections, draw
 from rgc_lightning.detection.evaluation import CONFIDENT
+from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.output.atomic import replacing
 from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
@@ -35,7 +36,7 @@ def predict(
 ) -> Iterator[BoxPrediction]:
     """Yield the detections of at least `threshold` in each of `paths`, in order."""
     expect("from 0 to 1", threshold=threshold)
-    letterbox = Letterbox(model.image_size)
+    letterbox = Letterbox(model.image_size, model.decoding or Decoding())
 
     def detect(squares: Tensor, geometries: list[Any], batch_idx: int) -> Iterator[list[Detection]]:
         images, scales = zip(*map(letterbox.unpack, squares, geometries), strict=True)
@@ -57,15 +58,16 @@ def predict_to_csv(
     predictions = predict(model, paths, **options)
     if drawings:
         common = Path(os.path.commonpath([path.parent.resolve() for path in paths]))
-        predictions = (_drawn(each, model.label_names, drawings, common) for each in predictions)
+        predictions = (_drawn(each, model, drawings, common) for each in predictions)
     write_predictions(output, list(Detection._fields[2:]), len(paths), predictions)
     if drawings:
         say(f"Drew the boxes in {drawings}.")
 
 
-def _drawn(prediction: BoxPrediction, class_names: list[str], folder: Path, common: Path) -> BoxPrediction:
+def _drawn(prediction: BoxPrediction, model: ObjectDetector, folder: Path, common: Path) -> BoxPrediction:
     path, detections, error = prediction
     if not error:
         with replacing(folder / path.parent.resolve().relative_to(common) / (path.name + _DRAWN_SUFFIX)) as partial:
-            draw(path, detections, class_names, _DRAWN_SIZE).save(partial, "JPEG", quality=90)
+            drawing = draw(path, model.decoding or Decoding(), detections, model.label_names, _DRAWN_SIZE)
+            drawing.save(partial, "JPEG", quality=90)
     return prediction

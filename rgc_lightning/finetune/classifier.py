@@ -130,6 +130,10 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def _build_for(self, data: ImageDataModule) -> None:
+        if data.task != "multiclass":
+            raise ValueError(
+                f"The labels are those of a {data.task} task, but ImageClassifier needs one class for each image."
+            )
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 from typing_extensions import override
 
-from rgc_lightning.images.decode import open_image
 from rgc_lightning.images.listing import Sample
+from rgc_lightning.images.photo import read_photo
 from rgc_lightning.output.pages import as_base64, write_page
 from rgc_lightning.output.spreadsheet import write_csv
 from rgc_lightning.training.evaluation import Evaluation
@@ -65,7 +65,7 @@ class ClassifierEvaluation(Evaluation[ClassifierOutcome]):
         wrong = [outcome for outcome in self.outcomes if outcome.label != outcome.predicted]
         worst = []
         for outcome in sorted(wrong, key=lambda outcome: outcome.label_probability)[:most]:
-            image = open_image(self.folder / outcome.path, _THUMBNAIL)
+            image = read_photo(self.folder / outcome.path, _THUMBNAIL, self.decoding).image
             image.thumbnail((_THUMBNAIL, _THUMBNAIL))
             worst.append((outcome, image))
         return worst

@@ -1,15 +1,17 @@
 """Write a checkpoint in forms that need none of this package."""
 
 import json
+import tempfile
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from timm.models import save_for_hf
 
 from rgc_lightning.finetune.classifier import ImageClassifier
+from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.output.console import say
 
 ExportFormat = Literal["timm", "onnx", "both"]
@@ -27,13 +29,28 @@ def export(model: ImageClassifier, output: Path, format: ExportFormat = "timm", 
         raise ValueError("timm has no gated softmax head, so it could not load this model. Use --format onnx.")
     model.to(memory_format=torch.contiguous_format)  # safetensors holds no other layout
     output.mkdir(parents=True, exist_ok=True)
+    # An earlier export is replaced only once all of this one is written.
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=output) as partial:
+        if "timm" in formats:
+            described, preprocessing = {"label_names": model.label_names}, model.preprocessing.for_timm()
+            save_for_hf(
+                model.network, partial, described | _notes(model), safe_serialization=True, data_config=preprocessing
+            )
+        if "onnx" in formats:
+            _export_onnx(model, Path(partial, "model.onnx"))
+        for path in Path(partial).iterdir():
+            path.replace(output / path.name)
     if "timm" in formats:
-        labels, preprocessing = {"label_names": model.label_names}, model.preprocessing.for_timm()
-        save_for_hf(model.network, str(output), labels, safe_serialization=True, data_config=preprocessing)
         say(f'Load it with timm.create_model("local-dir:{output}", pretrained=True).')
     if "onnx" in formats:
-        _export_onnx(model, output / "model.onnx")
         say(f"Wrote {output / 'model.onnx'}. Its metadata holds the labels and the preprocessing.")
+    if pixel_range := _notes(model)["pixel_range"]:
+        say("First scale each image's values from {:g} to {:g} into 0-255: see `pixel_range`.".format(*pixel_range))
+
+
+def _notes(model: ImageClassifier) -> dict[str, Any]:
+    """Return what users of an export need beside the labels and timm's preprocessing."""
+    return {"pixel_range": (model.decoding or Decoding()).pixel_range}
 
 
 def _export_onnx(model: ImageClassifier, path: Path) -> None:
@@ -48,6 +65,6 @@ def _export_onnx(model: ImageClassifier, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props["labels"] = json.dumps(model.label_names)
-    program.model.metadata_props["preprocessing"] = json.dumps(model.preprocessing.for_timm())
+    metadata = {"labels": model.label_names, "preprocessing": model.preprocessing.for_timm(), **_notes(model)}
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     program.save(path)

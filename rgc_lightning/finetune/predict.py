@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.images.decode import View
+from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.inference import FIRST_COLUMNS, find_images, infer, write_predictions
 
@@ -31,7 +32,8 @@ def predict(
         for chances, classes in zip(best.values.tolist(), best.indices.tolist(), strict=True):
             yield [(names[index], chance) for chance, index in zip(chances, classes, strict=True)]
 
-    for path, top, error in infer(model, paths, View(model.preprocessing), rank, batch_size, precision):
+    view = View(model.preprocessing, "exact", model.decoding or Decoding())
+    for path, top, error in infer(model, paths, view, rank, batch_size, precision):
         yield LabelPrediction(path, top or [], error)
 
 

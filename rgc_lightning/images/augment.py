@@ -11,16 +11,19 @@ from rgc_lightning.devices import send
 _LOG_STRETCH = math.log(4 / 3)
 
 
-def draw_crops(aspects: Tensor, min_area: float, flip: bool) -> Tensor:
+def draw_crops(aspects: Tensor, min_area: float, flip: bool, is_uncropped: Tensor | None = None) -> Tensor:
     """Return affine maps [B, 2, 3] to random crops of images whose width over height was `aspects` [B].
 
-    As in torchvision's RandomResizedCrop, a crop covers `min_area` to all of the image, at 3:4 to 4:3.
+    As in torchvision's RandomResizedCrop, a crop covers `min_area` to all of the image, at 3:4 to 4:3. Images
+    that `is_uncropped` [B] marks are only mirrored.
     """
     area, stretch, across, down, mirror = torch.rand(5, len(aspects), dtype=torch.float32)
     area = min_area + (1 - min_area) * area
     shape = torch.exp((2 * stretch - 1) * _LOG_STRETCH) / aspects
     sides = torch.stack([area * shape, area / shape], 1).sqrt()
     sides /= sides.amax(1, keepdim=True).clamp(min=1)
+    if is_uncropped is not None:
+        sides[is_uncropped] = 1
     centres = (1 - sides) * (2 * torch.stack([across, down], 1) - 1)
     if flip:
         sides[:, 0] *= torch.where(mirror < 0.5, -1, 1)

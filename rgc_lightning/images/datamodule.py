@@ -2,30 +2,34 @@
 
 import hashlib
 import math
-import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from rgc_lightning.images import cache, summary
-from rgc_lightning.images.dataset import DecodedSet, EachRowOnce, already_batched
-from rgc_lightning.images.decode import Decoder
-from rgc_lightning.images.listing import Listing, Sample, examples, in_natural_order
+from rgc_lightning.images.dataset import DecodedSet, Source
+from rgc_lightning.images.decode import INFO, Decoder, Glance, digest_of_file
+from rgc_lightning.images.decoding import Decoding
+from rgc_lightning.images.listing import Listing, Sample, Task, examples, in_natural_order
+from rgc_lightning.images.loaders import evaluation_loader, training_loader
 from rgc_lightning.images.partition import Partition
-from rgc_lightning.images.provenance import Provenance, digest
+from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
 from rgc_lightning.ranges import expect
 
+Choice = bool | Literal["auto"]
+_FIRST_LOOK = 64  # training images from which the decoding is chosen, before all of them confirm it
 _Set = TypeVar("_Set", bound=DecodedSet)
 
 
@@ -37,26 +41,38 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def __init__(
         self,
         root: str | Path,
+        *,
         image_size: int | None,
         batch_size: int,
         val_fraction: float,
         split_seed: int,
+        flip: Choice,
         images: str | Path | None,
         cache_dir: str | Path | None,
         cache_gb: float,
+        group_copies: bool,
+        pixel_range: list[float] | None,
+        legacy: bool,
     ) -> None:
         super().__init__()
         expect("at least 1", image_size=image_size, batch_size=batch_size)
         expect("at least 0 and under 1", val_fraction=val_fraction)
+        if flip not in (True, False, "auto"):
+            raise ValueError(f'Expected `flip` to be true, false or "auto", got {flip!r}.')
+        if pixel_range is not None and not (len(pixel_range) == 2 and 0 < pixel_range[1] - pixel_range[0] < math.inf):
+            raise ValueError(f"Expected `pixel_range` to be [low, high], such as [0, 4095], got {pixel_range}.")
         self.root = Path(root).expanduser().absolute()
         self.images = None if images is None else Path(images).expanduser().absolute()
-        self.image_size, self.batch_size = image_size, batch_size
-        self.val_fraction, self.split_seed = val_fraction, split_seed
+        self.image_size, self.batch_size, self.flip = image_size, batch_size, flip
+        self.val_fraction, self.split_seed, self.group_copies = val_fraction, split_seed, group_copies
+        self.pixel_range = None if pixel_range is None else (float(pixel_range[0]), float(pixel_range[1]))
         self.cache_dir = cache.default_folder() if cache_dir is None else Path(cache_dir).expanduser()
-        self.cache_gb = cache_gb
+        self.cache_gb, self.legacy = cache_gb, legacy
         self._told: tuple[LightningModule | None, InputSpec] = None, InputSpec()
         self._resumed: Provenance | None = None
+        self._listings: dict[bool, Listing] = {}
         self._latest: Partition | None = None
+        self._scans: dict[str, tuple[Any, cache.Scan]] = {}  # the latest of each split, with what was asked for
 
     @abstractmethod
     def _list(self) -> Listing:
@@ -71,19 +87,26 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         return self._count_labels(dataset.samples)
 
     @abstractmethod
-    def _decoder(self, split: str) -> Decoder: ...
+    def _decoder(self, split: str, decoding: Decoding) -> Decoder: ...
 
     @abstractmethod
-    def _create_set(self, split: str, samples: list[Sample], scan: cache.Scan, device: torch.device) -> _Set: ...
+    def _create_set(self, split: str, source: Source) -> _Set: ...
 
     @abstractmethod
     def _check_trainable(self, dataset: _Set) -> None: ...
 
-    @cached_property
+    def _suited(self, decoding: Decoding, infos: np.ndarray) -> Decoding:
+        """Return `decoding` as the arguments, or else the `infos` of training images, change it."""
+        return replace(decoding, pixel_range=self.pixel_range) if self.pixel_range else decoding.with_range_of(infos)
+
+    @property
     def listing(self) -> Listing:
-        if not self.root.exists():
-            raise FileNotFoundError(f"The data root {self.root} does not exist.")
-        return self._list()
+        listing, task = self._listings.get(self._is_legacy), self._known_task
+        if listing is None or task not in (None, listing.task):
+            if not self.root.exists():
+                raise FileNotFoundError(f"The data root {self.root} does not exist.")
+            listing = self._listings[self._is_legacy] = self._list()
+        return listing
 
     def configure(self, spec: InputSpec) -> None:
         """Take the classes, the preprocessing and the split that a model needs. The built-in models call this."""
@@ -100,8 +123,11 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         """The model's class names if it has any, else the training split's. Labels are matched by name."""
         if names := self.spec.class_names:
             return names
-        labels = self._count_labels([sample for sample in self.listing.samples if sample.split in (None, "train")])
-        return in_natural_order({*labels, *self.listing.empty_classes})
+        derived, listing = self._partition.derived, self.listing
+        if ("names",) not in derived:
+            labels = self._count_labels([sample for sample in listing.samples if sample.split in (None, "train")])
+            derived["names",] = in_natural_order({*labels, *listing.declared})
+        return derived["names",]
 
     @property
     def num_classes(self) -> int:
@@ -112,36 +138,48 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         """Every sample with its split: the data's own, a checkpoint's, or a new stratified one."""
         return self._partition.samples
 
+    @property
+    def decoding(self) -> Decoding:
+        """That of the checkpoint which is resumed or scored, or else what suits the training images."""
+        known = self._known_decoding
+        if self._is_legacy or (known and (self._resumed or not self._is_fitting)):
+            return known or Decoding(legacy=True)
+        derived = self._partition.derived
+        if ("decoding", known) not in derived:
+            decoding, train = known or Decoding(), self._expected("train")
+            decoding = self._suited(decoding, np.zeros(0, INFO))
+            for samples in (train[:: len(train) // _FIRST_LOOK + 1], train):
+                decoding = self._suited(decoding, self._inspect(samples, "train", decoding))
+            derived["decoding", known] = derived["decoding", decoding] = decoding
+        return derived["decoding", known]
+
     def fingerprint(self) -> str:
-        """Return a digest of the files, their labels and their splits."""
-        described = [(*sample, digest(self.listing.folder / sample.path)) for sample in self.samples]
+        """Return a digest of the files, their labels and the splits that they state. Nothing is decoded."""
+        folder, legacy = self.listing.folder, self._is_legacy
+        samples = self._partition.expected if legacy else self.listing.samples
+        described = [(*sample, digest_of_file(folder / sample.path, legacy)) for sample in samples]
         return hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def dataset(self, split: str) -> _Set:
         """Return the readable images of "train", "val" or "test", decoding them unless they are cached."""
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        decoder, names, decoded = self._decoder(split), self.class_names, self._partition.decoded
-        key = split, self._is_fitting, decoder, device, *names
-        if key not in decoded:
-            samples = self._samples_of(split)
-            if unknown := in_natural_order(self._count_labels(samples).keys() - set(names)):
-                raise ValueError(f"The {split} images have classes that training does not: {examples(unknown)}.")
-            paths = [self.listing.folder / sample.path for sample in samples]
-            in_use = {each.cache_file for each in decoded.values()}
-            scan = cache.scan(paths, decoder, self.cache_dir, int(self.cache_gb * 1e9), in_use)
-            decoded[key] = self._create_set(split, samples, scan, device)
-            say("\n".join(self._describe(split, decoded[key])))
-        dataset = decoded[key]
+        decoder, derived = self._decoder(split, self.decoding), self._partition.derived
+        key = split, self._is_fitting, decoder, device, *self.class_names
+        if key not in derived:
+            derived[key] = self._new_set(split, decoder, device)
+            say("\n".join(self._describe(split, derived[key])))
+        dataset = derived[key]
         if dataset.unreadable and not len(dataset):
             path, reason = next(iter(dataset.unreadable.items()))
             raise ValueError(f"None of the {split} images can be read. The first is {path}: {reason}.")
         return dataset
 
     def write_split(self, folder: Path) -> None:
-        """Write split.csv and, if training or validation leaves any file out, unreadable.csv."""
+        """Write split.csv, and unreadable.csv and copies.csv if they have anything to list."""
         write_csv(folder / "split.csv", Sample._fields, self.samples)
         if unreadable := self.dataset("train").unreadable | self.dataset("val").unreadable:
             write_csv(folder / "unreadable.csv", ["path", "error"], unreadable.items())
+        summary.write_copies(folder, self.dataset("val").copies)
 
     @override
     def prepare_data(self) -> None:
@@ -153,15 +191,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
 
     @override
     def train_dataloader(self) -> DataLoader:
-        dataset = self.dataset("train")
-        # A short last batch makes a noisy step, and BatchNorm fails on a single row.
-        whole, rest = divmod(math.ceil(len(dataset) / self._ranks[0]), self.batch_size)
-        drop_last = whole > 0 and 0 < 2 * rest <= self.batch_size
-        if self.trainer is None:
-            return DataLoader(dataset, self.batch_size, shuffle=True, drop_last=drop_last, collate_fn=already_batched)
-        # On one device too: its order depends only on the seed and the epoch, so a resumed run sees the same batches.
-        sampler: Any = DistributedSampler(dataset, *self._ranks, seed=int(os.environ.get("PL_GLOBAL_SEED", 0)))
-        return self._loader(dataset, sampler, drop_last)
+        return training_loader(self.dataset("train"), self.batch_size, self.trainer)
 
     @override
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -175,68 +205,112 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._partition.provenance._asdict()
+        return self._partition.provenance(self.decoding).state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = Provenance.read(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scans": {}}  # a spawned process maps the cache again rather than receiving a copy
 
     @property
     def _module(self) -> LightningModule | None:
         return self.trainer.lightning_module if self.trainer else None
 
     @property
-    def _ranks(self) -> tuple[int, int]:
-        return (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
-
-    @property
     def _is_fitting(self) -> bool:
         return self.trainer is None or self.trainer.state.fn == "fit"
 
     @property
+    def _will_train(self) -> bool:
+        return self.trainer is None or self.trainer.max_epochs != 0
+
+    @property
+    def _known_decoding(self) -> Decoding | None:
+        return self._resumed.decoding if self._resumed else self.spec.decoding
+
+    @property
+    def _known_task(self) -> Task | None:
+        return "multiclass" if self._is_legacy else self._resumed.task if self._resumed else self.spec.task
+
+    @property
+    def _is_legacy(self) -> bool:
+        return known.legacy if (known := self._known_decoding) else self.legacy
+
+    @property
     def _partition(self) -> Partition:
         """The split of the checkpoint that is being resumed or scored, or that the model came from, or a new one."""
-        earlier = self._resumed or self.spec.provenance
-        if self._latest is None or not self._latest.follows(earlier):
-            self._latest = Partition(self.root, self.listing, earlier, self.val_fraction, self.split_seed)
+        earlier, listing = self._resumed or self.spec.provenance, self.listing
+        if self._latest is None or not self._latest.follows(listing, earlier):
+            rules = self.val_fraction, self.split_seed, self.group_copies and not self._is_legacy
+            self._latest = Partition(self.root, listing, earlier, *rules, self._inspect)
         return self._latest
 
-    def _samples_of(self, split: str) -> list[Sample]:
-        given = {sample.split for sample in self.listing.samples}
+    def _expected(self, split: str) -> list[Sample]:
+        return [sample for sample in self._partition.expected if sample.split == split]
+
+    def _inspect(self, samples: list[Sample], split: str, decoding: Decoding | None = None) -> np.ndarray:
+        """Return the INFO of `samples` that are expected in `split`. Keep their pixels if this stage will use them."""
+        partition, decoding = self._partition, decoding or self.decoding
         if self._is_fitting:
-            if self._resumed and self._partition.is_other_data:
+            return self._scan(samples, split, self._decoder(split, decoding)).infos
+        stage = "test" if self.trainer and self.trainer.state.fn == "test" else "val"
+        is_whole = partition.seems_other_data and partition.stated == {None}
+        is_scored = is_whole or (split == "val" and (stage == "val" or "test" not in partition.stated))
+        return self._scan(samples, split, self._decoder(stage, decoding) if is_scored else Glance(decoding)).infos
+
+    def _scan(self, samples: list[Sample], split: str, decoder: Decoder) -> cache.Scan:
+        request = self._partition, decoder, [sample.path for sample in samples]
+        if split not in self._scans or self._scans[split][0] != request:
+            self._scans.pop(split, None)
+            in_use = [file for _, scan in self._scans.values() for file in scan.files]
+            limit = int(self.cache_gb * 1e9)
+            self._scans[split] = (
+                request,
+                cache.scan(self.listing.folder, request[2], decoder, self.cache_dir, limit, in_use),
+            )
+        return self._scans[split][1]
+
+    def _new_set(self, split: str, decoder: Decoder, device: torch.device) -> _Set:
+        samples, partition = self._samples_of(split), self._partition
+        if unknown := in_natural_order(self._count_labels(samples).keys() - set(self.class_names)):
+            raise ValueError(f"The {split} images have classes that training does not: {examples(unknown)}.")
+        scan = self._scan(samples, split, decoder)
+        groups = partition.groups_of(samples, scan.infos)
+        dataset = self._create_set(split, Source(self.listing.folder, samples, groups, decoder, scan, device))
+        if split != "train":
+            dataset.copies = partition.copies_in_training(samples, scan.infos)
+        elif self.flip == "auto" and not self._is_legacy and self._will_train:
+            dataset.choose_flip()
+        else:
+            dataset.flip = bool(self.flip)
+        return dataset
+
+    def _samples_of(self, split: str) -> list[Sample]:
+        partition = self._partition
+        if self._is_fitting:
+            if self._resumed and partition.is_other_data:
                 raise ValueError(
                     f"{self.root} does not hold the checkpoint's images. To start on new ones, use --model.weights."
                 )
-        elif given == {None} and self._partition.is_other_data:
+        elif partition.stated == {None} and partition.is_other_data:
             say("This is not the data that the checkpoint was split from, so all of it is scored.")
             return self.listing.samples
-        if split == "test" and "test" not in given:
+        if split == "test" and "test" not in partition.stated:
             say("The data has no test split, so the validation split stands in.")
             split = "val"
         return [sample for sample in self.samples if sample.split == split]
 
     def _evaluation_loader(self, split: str) -> DataLoader:
-        return self._loader(self.dataset(split), EachRowOnce(self.dataset(split), *self._ranks))
-
-    def _loader(self, dataset: _Set, sampler: DistributedSampler[int], drop_last: bool = False) -> DataLoader:
-        # With a generator of its own, starting a loader draws nothing from the stream that augmentation uses.
-        return DataLoader(
-            dataset,
-            self.batch_size,
-            sampler=sampler,
-            drop_last=drop_last,
-            collate_fn=already_batched,
-            generator=torch.Generator(),
-        )
+        return evaluation_loader(self.dataset(split), self.batch_size, self.trainer)
 
     def _describe(self, split: str, dataset: _Set) -> Iterator[str]:
         counts = self._count_usable(dataset)
         yield summary.size_of(split, dataset, counts, self._unit)
         if split == "train":
             yield from summary.classes_of(self.class_names, counts, self._unit)
+            yield from summary.choices_for(dataset)
         else:
-            trained_on = self._partition.earlier or self._partition.provenance
-            trained_files = trained_on.count_trained(dataset.folder, dataset.samples)
-            yield from summary.leaks_into(dataset, self.samples, trained_files)
+            yield from summary.leaks_into(dataset, self.samples)
         yield from summary.left_out_of(dataset)

@@ -1,96 +1,115 @@
-"""The one decoder, for training, evaluation and prediction."""
+"""The one decoder, for training, evaluation and prediction. One read of a file gives its pixels and all else."""
 
+import hashlib
 import math
 import os
-import warnings
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from timm.data import create_transform
 from typing_extensions import override
 
+from rgc_lightning.images import format_1
+from rgc_lightning.images.copies import THUMBNAIL, thumbnail
+from rgc_lightning.images.decoding import Decoding
+from rgc_lightning.images.photo import Photo, read_content, read_photo
 from rgc_lightning.images.preprocessing import Preprocessing
 
-MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
-MAX_ASPECT = 200  # a thinner strip would be blown up to gigabytes by resizing its short side
+# What is known of a file once it has been decoded.
+INFO = np.dtype(
+    [
+        ("digest", "i8"),
+        ("legacy_digest", "i8"),  # by which format 1 knows it; only with `Decoding.legacy`
+        ("geometry", "i4", 3),  # the upright width and height, and the EXIF orientation
+        ("aspect", "f4"),  # width over height, as decoded
+        ("levels", "f8", 2),  # the range of its values, or NaN if it has 8 bits
+        ("thumbnail", f"V{THUMBNAIL**2}"),
+    ]
+)
 _CHUNK = 8
-
-# Pillow's own limit refuses real photos. `read_photo` applies MAX_PIXELS before any pixel is decoded.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")  # damaged EXIF tags
-if find_spec("pillow_heif"):
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
-
-
-class Photo(NamedTuple):
-    image: Image.Image
-    size: tuple[int, int]  # upright width and height, before any reduction
-    orientation: int  # the EXIF orientation that has been undone
-
-
-def open_image(path: Path, at_least: int) -> Image.Image:
-    return read_photo(path, at_least).image
-
-
-def read_photo(path: Path, at_least: int) -> Photo:
-    """Return the image as a viewer shows it: upright, 8-bit RGB, on white. A JPEG is decoded at a reduced size."""
-    with Image.open(path) as file:
-        width, height = file.size
-        if width * height > MAX_PIXELS or max(width, height) > MAX_ASPECT * min(width, height):
-            raise ValueError(f"{width} x {height} is past the limit of {MAX_PIXELS:,} pixels and {MAX_ASPECT}:1")
-        file.draft(None, (at_least, at_least))
-        stored, orientation = file.size, file.getexif().get(ExifTags.Base.Orientation, 1)
-        ImageOps.exif_transpose(file, in_place=True)
-        size = (width, height) if file.size == stored else (height, width)
-        image: Image.Image = file
-        if image.mode.startswith(("I", "F")):
-            levels = np.asarray(image)
-            is_widened = image.mode == "I" and file.format == "TIFF" and levels.max() <= 255  # 8 bits stored in 32
-            white = 1 if image.mode == "F" else 255 if is_widened else 65_535
-            if not (levels.min() >= 0 and levels.max() <= white):
-                raise ValueError(f"its values lie outside 0 to {white}, so their range is unknown; save it in 8 bits")
-            image = Image.fromarray(np.rint(levels * (255 / white)).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return Photo(image.convert("RGB"), size, orientation if orientation in range(1, 9) else 1)
+_MANY, _QUICK, _PATIENCE = 1000, 4e-4, 16  # files; seconds for one; slow files after which the threads take over
+_NO_LEVELS = (math.nan, math.nan)
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray | None  # uint8 [side, side, 3]
-    geometry: Any = None  # what the decoder records of the image's shape before resizing, as JSON can hold it
+    info: tuple[Any, ...] = ()  # the fields of INFO
     error: str | None = None
+
+    @property
+    def geometry(self) -> tuple[int, int, int]:
+        return self.info[2]
+
+
+def digest(content: bytes) -> int:
+    """Return 63 bits of the SHA-256 of a file's whole `content`."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
+
+
+def digest_of_file(path: Path, legacy: bool) -> int:
+    """Return the digest of a file without decoding it, or -1 if it cannot be read."""
+    try:
+        return (format_1.digest if legacy else digest)(read_content(path))
+    except (OSError, ValueError):
+        return -1
 
 
 class Decoder(ABC):
-    """Takes image files to squares of one size. Its `repr` is part of the cache's key."""
+    """Takes image files to squares of one size."""
+
+    decoding: Decoding
 
     @property
     @abstractmethod
     def side(self) -> int: ...
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Beside `decoding`, all that the squares depend on."""
+        return type(self).__name__, self.side, self._least_side
+
+    @property
+    def _least_side(self) -> int | None:
+        """How far a JPEG may be reduced while it is decoded, which is several times faster."""
+        return self.side
+
     @abstractmethod
-    def _square(self, path: Path) -> Decoded: ...
+    def _square(self, photo: Photo) -> Image.Image: ...
 
-    def decode(self, path: Path) -> Decoded:
+    def decode(self, path: str | Path) -> Decoded:
         try:
-            return self._square(path)
-        except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
-            return Decoded(None, error=_reason(path, error))
+            content = read_content(path)
+            photo = read_photo(path, self._least_side, self.decoding, content)
+            pixels = np.asarray(self._square(photo))
+        except Exception as error:  # the image libraries raise many kinds on a damaged file
+            return Decoded(None, error=getattr(error, "strerror", None) or str(error) or "not an image, or damaged")
+        image, geometry = photo.image, (*photo.size, photo.orientation)
+        aspect, levels = image.width / image.height, photo.levels or _NO_LEVELS
+        digests = digest(content), format_1.digest(content) if self.decoding.legacy else -1
+        return Decoded(pixels, (*digests, geometry, aspect, levels, thumbnail(image)))
 
-    def decode_all(self, paths: Sequence[Path]) -> Iterator[Decoded]:
-        """Decode `paths` in order on all cores, a bounded way ahead of the reader. Pillow releases the GIL."""
+    def decode_all(self, paths: Sequence[str | Path]) -> Iterator[Decoded]:
+        """Decode `paths` in order. Small images are mostly Python's work, at which threads only wait for each other."""
+        done, patience = 0, _PATIENCE if len(paths) > _MANY else 0
+        while patience and done < len(paths):
+            started = time.perf_counter()
+            decoded = self.decode(paths[done])
+            patience = min(patience + 1, _PATIENCE) if time.perf_counter() - started < _QUICK else patience - 1
+            done += 1
+            yield decoded
+        yield from self._decode_in_threads(paths[done:])
+
+    def _decode_in_threads(self, paths: Sequence[str | Path]) -> Iterator[Decoded]:
+        """Decode on all cores, a bounded way ahead of the reader. Pillow releases the GIL."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         size = max(1, min(_CHUNK, len(paths) // cores))
         ahead: deque[Future[list[Decoded]]] = deque()
@@ -105,39 +124,65 @@ class Decoder(ABC):
 
 @dataclass(frozen=True)
 class View(Decoder):
-    """The square that is kept of an image: timm's evaluation crop or, to take random crops from, the `whole` of it.
+    """The square that a classifier keeps of an image.
 
-    The geometry is the image's width over its height.
+    Attributes:
+        kind: "whole" squashes all of the image, to take random crops from. "exact" is timm's evaluation crop, pixel
+            for pixel as an exported model gets it. "crop" is that crop within a grey level or so, but from a JPEG
+            that is decoded at a reduced size.
     """
 
     preprocessing: Preprocessing
-    whole: bool = False
+    kind: Literal["whole", "crop", "exact"] = "crop"
+    decoding: Decoding = Decoding()  # noqa: RUF009 - it is frozen
 
     @property
     @override
     def side(self) -> int:
-        return math.ceil(self.preprocessing.size / 0.875) if self.whole else self.preprocessing.size
+        return math.ceil(self.preprocessing.size / 0.875) if self.kind == "whole" else self.preprocessing.size
+
+    @property
+    @override
+    def key(self) -> tuple[Any, ...]:
+        return *super().key, None if self.kind == "whole" else self.preprocessing
+
+    @property
+    @override
+    def _least_side(self) -> int | None:
+        if self.kind == "exact" and not self.decoding.legacy:
+            return None
+        return self.side if self.kind == "whole" else 2 * self.side
 
     @cached_property
-    def _evaluation_crop(self) -> Any:
-        return create_transform(**self.preprocessing.for_timm(), normalize=False)  # stops at uint8 [3, H, W]
+    def _evaluation_steps(self) -> list[Any]:
+        return create_transform(**self.preprocessing.for_timm(), normalize=False).transforms[:-1]  # the last: to tensor
 
     @override
-    def _square(self, path: Path) -> Decoded:
-        # The margin keeps evaluation crops within a grey level or so of a full decode, which exported models get.
-        image = open_image(path, self.side if self.whole else 2 * self.side)
-        if self.whole:
-            pixels = np.asarray(image.resize((self.side, self.side), Image.Resampling.LANCZOS))
-        else:
-            pixels = self._evaluation_crop(image).permute(1, 2, 0).numpy()
-        return Decoded(pixels, image.width / image.height)
+    def _square(self, photo: Photo) -> Image.Image:
+        image = photo.image
+        if self.kind == "whole":
+            return image.resize((self.side, self.side), Image.Resampling.LANCZOS)
+        for step in self._evaluation_steps:
+            image = step(image)
+        return image
 
 
-def _reason(path: Path, error: Exception) -> str:
-    if not isinstance(error, UnidentifiedImageError):
-        return getattr(error, "strerror", None) or str(error)
-    if path.stat().st_size == 0:
-        return "the file is empty"
-    if path.suffix.lower() in (".heic", ".heif") and not find_spec("pillow_heif"):
-        return "HEIC needs an extra: pip install pillow-heif"
-    return "not an image, or damaged"
+@dataclass(frozen=True)
+class Glance(Decoder):
+    """Keeps no pixels, for files of which only the digest and the thumbnail are needed."""
+
+    decoding: Decoding
+
+    @property
+    @override
+    def side(self) -> int:
+        return 0
+
+    @property
+    @override
+    def _least_side(self) -> int:
+        return 8 * THUMBNAIL
+
+    @override
+    def _square(self, photo: Photo) -> Image.Image:
+        return Image.new("RGB", (0, 0))

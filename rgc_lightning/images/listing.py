@@ -6,47 +6,43 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from rgc_lightning.output.generated import is_generated
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-STUDY_FILE = "study.json"
-DETECTION_HINT = "If the images have boxes, add --model ObjectDetector."
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
+
+Task = Literal["multiclass", "multilabel", "regression"]
 
 
 class Sample(NamedTuple):
     path: str  # relative to the listing's folder, with forward slashes
-    label: str
+    label: str  # several labels or numbers are joined by "|"
     split: str | None = None
     group: str | None = None
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Labelled files under `folder`, with `notes` on whatever was passed over."""
+    """Labelled files under `folder`, with `notes` on whatever was passed over.
+
+    `declared` names classes that count even with no training image or, for regression, the numbers to predict.
+    """
 
     folder: Path
     samples: list[Sample]
-    empty_classes: list[str] = field(default_factory=list)
+    declared: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    task: Task = "multiclass"
 
 
 def tidy(name: str) -> str:
     """Return one spelling for names that only differ in padding or in how accents are encoded, as on macOS."""
     return unicodedata.normalize("NFC", name).strip()
-
-
-def split_named_in(folder: str) -> str | None:
-    """Return the split that a folder's name mentions, as `Train`, `seg_test` and `val2017` do."""
-    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", folder.lower()) if word in SPLIT_NAMES), None)
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
@@ -67,12 +63,21 @@ def is_image(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
+def read_lines(path: Path) -> list[str]:
+    """Return the lines of a text file, each with its newline."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.readlines()
+    except UnicodeDecodeError:
+        raise ValueError(f'{path} is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8".') from None
+
+
 def visible_files(folder: Path, _prefix: str = "", _above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Yield the relative paths of all files under `folder` in order, following links and skipping system litter."""
-    real = folder.resolve()
-    if real in _above or (_above and (folder / STUDY_FILE).exists()):  # a study's plots are not the user's images
+    real, entries = folder.resolve(), visible_entries(folder)
+    if real in _above or (_above and is_generated([entry.name for entry in entries])):
         return
-    for entry in visible_entries(folder):
+    for entry in entries:
         if entry.is_dir():
             yield from visible_files(folder / entry.name, f"{_prefix}{entry.name}/", _above | {real})
         else:

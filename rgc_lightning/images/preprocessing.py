@@ -1,6 +1,6 @@
 """How a backbone wants its images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -31,6 +31,10 @@ class Preprocessing:
         found = {name: config[name] for name in ("crop_pct", "crop_mode", "interpolation") if config.get(name)}
         found |= {name: tuple(config[name]) for name in ("mean", "std") if name in config}
         return cls(size=size or (native if native <= _LARGEST_DEFAULT_SIZE else cls.size), **found)
+
+    def squashed(self) -> Self:
+        """Return the preprocessing that resizes all of an image to the square, and crops nothing."""
+        return replace(self, crop_mode="squash", crop_pct=1.0)
 
     def for_timm(self) -> dict[str, Any]:
         """Return the arguments of `timm.data.create_transform`."""

@@ -1,27 +1,80 @@
-"""Hold out a validation split."""
+"""Keep the split that the data states, or hold out a validation split that shares no photo with training."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import chain
 
+from rgc_lightning.images.copies import connected, sharing
 from rgc_lightning.images.listing import Sample, tidy
+from rgc_lightning.images.names import split_named_in
+
+_ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]+\.\w+$")  # augmented copies of one photo differ only in the hash
 
 
-def choose_validation(samples: list[Sample], fraction: float, seed: int) -> set[str]:
-    """Return the paths of about `fraction` of each class. Groups stay whole, and every class keeps a training image.
+def with_splits_of_paths(samples: list[Sample]) -> list[Sample]:
+    """Give `samples` that have no split those of their folders, if these name train and another split."""
+    if any(sample.split for sample in samples):
+        return samples
+    places = [(sample.path.rpartition("/")[0], sample.label) for sample in samples]
+    splits = {
+        (folder, label): next(filter(None, (split_named_in(n) for n in folder.split("/")[::-1] if n != label)), None)
+        for folder, label in set(places)
+    }
+    found = set(splits.values())
+    if "train" not in found or not found & {"val", "test"}:
+        return samples
+    # Folders such as `train_station` and `test_tube` beside `beach` are classes: no label lies in two of them.
+    if None in found and len({(split, label) for (_, label), split in splits.items()}) == len({p[1] for p in splits}):
+        return samples
+    return [sample._replace(split=splits[place]) for sample, place in zip(samples, places, strict=True)]
 
-    The order comes from a hash of each name, so it is the same on every machine and added files move few others.
+
+def roboflow_source(path: str) -> str | None:
+    """Return the name of the photo that Roboflow made `path` from."""
+    return match[1] if ".rf." in path and (match := _ROBOFLOW_COPY.search(path)) else None
+
+
+def link(count: int, *keys: Sequence[Hashable | None]) -> list[int]:
+    """Return an id for each of `count` items. Those that have an equal entry in any of `keys` share it."""
+    return connected(count, chain.from_iterable(map(sharing, keys))).tolist()
+
+
+def with_groups(samples: list[Sample], ids: Sequence[Hashable]) -> list[Sample]:
+    """Put samples with the same id in one group: a stated one if they have any, or one named after the first."""
+    names: dict[Hashable, str] = {}
+    counts = Counter(ids)
+    for sample, each in sorted(zip(samples, ids, strict=True), key=lambda pair: pair[0].group is None):
+        if counts[each] > 1:
+            names.setdefault(each, sample.group or sample.path)
+    return [s._replace(group=names[each]) if each in names else s for s, each in zip(samples, ids, strict=True)]
+
+
+def choose_validation(
+    samples: list[Sample], strata: Sequence[str], fraction: float, seed: int, limits_groups: bool
+) -> set[str]:
+    """Return the paths of about `fraction` of each stratum. Groups stay whole, and each stratum keeps a training image.
+
+    The order comes from a hash of each name, so it is the same on every machine and added files move few others. With
+    `limits_groups`, a group that is over twice what its stratum should give comes last.
     """
-    groups: dict[str, list[Sample]] = defaultdict(list)
-    for sample in samples:
-        groups[f"group {sample.group}" if sample.group else tidy(sample.path)].append(sample)
-    left = Counter(sample.label for sample in samples)
-    wanted = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
+    groups: dict[str, list[int]] = defaultdict(list)
+    for index, sample in enumerate(samples):
+        groups[f"group {sample.group}" if sample.group else tidy(sample.path)].append(index)
+    left = Counter(strata)
+    shares = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
+    wanted = dict(shares)
+
+    def rank(name: str) -> tuple[bool, bytes]:
+        is_large = limits_groups and len(groups[name]) > 2 * shares[strata[groups[name][0]]]
+        return is_large, hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()
 
     chosen: set[str] = set()
-    for name in sorted(groups, key=lambda name: hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()):
-        counts = Counter(sample.label for sample in groups[name])
-        if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):
-            chosen.update(sample.path for sample in groups[name])
+    for members in map(groups.__getitem__, sorted(groups, key=rank)):
+        counts = Counter(strata[index] for index in members) if members[1:] else {strata[members[0]]: 1}
+        if wanted[max(counts, key=counts.__getitem__)] > 0 and all(left[each] > n for each, n in counts.items()):
+            chosen.update(samples[index].path for index in members)
             for label, count in counts.items():
                 left[label] -= count
                 wanted[label] -= count
@@ -29,11 +82,10 @@ def choose_validation(samples: list[Sample], fraction: float, seed: int) -> set[
 
 
 def with_validation(samples: list[Sample], held_out: set[str]) -> list[Sample]:
-    """Put `held_out` paths, and the rest of their groups, in val. Other samples with no split go to train."""
-    groups = {sample.group for sample in samples if sample.group and sample.path in held_out}
+    """Put the `held_out` paths in val, and other samples with no split in train."""
     return [
-        sample._replace(split="val" if sample.path in held_out or sample.group in groups else "train")
-        if sample.split in (None, "train")
-        else sample
-        for sample in samples
+        Sample(path, label, "val" if path in held_out else "train", group)
+        if split in (None, "train")
+        else Sample(path, label, split, group)
+        for path, label, split, group in samples
     ]

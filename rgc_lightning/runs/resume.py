@@ -11,7 +11,8 @@ from rgc_lightning.training.checkpoints import kind_of, read_checkpoint
 
 _FIXED = ("model", "data", "rgc", "init", "seed_everything")
 _FREE = ("data.root", "data.images", "data.cache_dir", "data.cache_gb", "model.compile")
-_FREE_TO_EVALUATE = ("data.batch_size", "data.format")
+_COLUMNS = ("data.path_column", "data.label_column", "data.split_column", "data.group_column")
+_FREE_TO_EVALUATE = ("data.batch_size", "data.format", "data.group_copies", *_COLUMNS)
 # When the first setting is changed, the stored value of the second would defeat it, and gives way to the third.
 _SUPERSEDES = (
     ("data.root", "data.images", None),

@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
 from rgc_lightning.runs import tracking
@@ -68,9 +69,9 @@ class Run:
         self._built = parser.instantiate(config)
         self.model, self.datamodule = self._built.model, self._built.data
         if isinstance(self.datamodule, SplitDataModule):
-            _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
             if self._origin.data_state:
                 self.datamodule.load_state_dict(self._origin.data_state)
+            _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
         self.id = self._origin.run_id or uuid.uuid4().hex[:12]
         self.curve = ValidationCurve()
         is_built_in = isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class)
@@ -162,6 +163,7 @@ class Run:
             split = "test" if self.command == "test" else "val"
             metrics = metrics | {f"{split}/{name}": value for name, value in self.evaluation.figures().items()}
             self.evaluation.write_report(self.folder)
+            write_copies(self.folder, self.evaluation.copies)
         folders.write_config(self.folder, nest(self.settings))
         folders.write_json(self.folder / folders.METRICS, metrics)
 

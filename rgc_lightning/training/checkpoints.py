@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from rgc_lightning.output.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "rgc_lightning"
 _UNSTATED_KIND = "rgc_lightning.finetune.ImageClassifier"  # format 1 may leave `kind` out
 

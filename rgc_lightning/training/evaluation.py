@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.images.dataset import DecodedSet
+from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.images.listing import Sample
 
 _Outcome = TypeVar("_Outcome")
@@ -22,7 +23,8 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         self.outcomes: list[_Outcome] = []
         self.unreadable: dict[str, str] = {}
         self.class_names: list[str] = []
-        self.folder = Path()
+        self.folder, self.decoding = Path(), Decoding()
+        self.copies: dict[str, str | None] = {}
         self._kept: list[Any] = []
 
     @abstractmethod
@@ -71,4 +73,5 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         for share in Ranks(trainer.world_size > 1).gather(rows):
             rows = rows | share
         self.folder, self.unreadable, self.class_names = dataset.folder, dataset.unreadable, names
+        self.decoding, self.copies = dataset.decoder.decoding, dataset.copies
         self.outcomes = [self._outcome(dataset.samples[index], rows[index]) for index in sorted(rows)]

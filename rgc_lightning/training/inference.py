@@ -88,10 +88,10 @@ def write_predictions(
             for cells in found or [[None] * (2 + len(columns))]:
                 written += 1
                 yield [str(path), *cells, error]
+        if len(errors) == count:  # raised while the rows are written, so that an earlier output stays
+            raise ValueError(f"No image could be read. The first is {errors[0]}.")
 
     write_csv(output, [*FIRST_COLUMNS, *columns, "error"], rows())
-    if len(errors) == count:
-        raise ValueError(f"No image could be read. The first is {errors[0]}.")
     unreadable = f" {len(errors):,} could not be read; see the error column." if errors else ""
     say(f"Wrote {written:,} rows to {output}.{unreadable}")
 

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,7 +13,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from typing_extensions import override
 
+from rgc_lightning.images import format_1
 from rgc_lightning.images.datamodule import SplitDataModule
+from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.training.checkpoints import FORMAT_VERSION, METADATA_KEY, check_format, kind_of, read_checkpoint
@@ -31,6 +34,7 @@ class FineTuneModule(LightningModule, ABC):
         data_class: The data module that the commands pair it with.
         evaluation_class: What writes the report of `validate` and `test`.
         provenance: The data of a loaded checkpoint, which lets a data module repeat its split.
+        decoding: How the training images were read, and so how later ones must be.
     """
 
     kind: ClassVar[str]
@@ -42,6 +46,7 @@ class FineTuneModule(LightningModule, ABC):
     num_classes: int
     class_names: list[str] | None
     provenance: Provenance | None = None
+    decoding: Decoding | None = None
 
     @abstractmethod
     def best_precision(self, device: torch.device) -> str:
@@ -57,7 +62,7 @@ class FineTuneModule(LightningModule, ABC):
 
     def input_spec(self) -> InputSpec:
         """Return what the model needs of its data module."""
-        return InputSpec(self.class_names, provenance=self.provenance)
+        return InputSpec(self.class_names, provenance=self.provenance, decoding=self.decoding)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -105,6 +110,7 @@ class FineTuneModule(LightningModule, ABC):
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
             "class_names": self.label_names,
+            "decoding": asdict(self.decoding or Decoding()),
         }
         rebuilt = {
             "num_classes": self.num_classes,
@@ -123,6 +129,7 @@ class FineTuneModule(LightningModule, ABC):
                 "The data's classes are not the checkpoint's. Build the model with `load_from_checkpoint`."
             )
         self.provenance = Provenance.find(checkpoint)
+        self.decoding = Decoding(**checkpoint[METADATA_KEY].get("decoding", format_1.DECODING))
         self._configure_data()
 
     @override
@@ -160,6 +167,7 @@ class FineTuneModule(LightningModule, ABC):
             return None
         if hasattr(self, "network") and data.num_classes != self.num_classes:
             raise ValueError(f"The model has {self.num_classes} classes, but the data has {data.num_classes}.")
+        self.decoding = data.decoding
         return data
 
     def _log_scores(self, metrics: dict[str, Any], **options: Any) -> None:

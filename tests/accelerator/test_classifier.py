@@ -77,7 +77,7 @@ def test_images_reach_the_device_after_two_steps_and_leave_after_fit(trainer, de
     images, seen = data(each=100), []
     watch = LambdaCallback(**dict.fromkeys(("on_train_batch_start", "on_fit_end"), lambda *_: seen.append(used())))
     trainer(watch, max_epochs=1, max_steps=3, limit_val_batches=0).fit(classifier(), images)
-    cached = sum(images.dataset(split).cache_file.stat().st_size for split in ("train", "val"))
+    cached = sum(3 * len(each) * each.decoder.side**2 for each in map(images.dataset, ("train", "val")))
     assert seen[2] - seen[1] > 0.9 * cached
     assert seen[3] - used() > 0.9 * cached
 

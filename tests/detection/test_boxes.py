@@ -1,9 +1,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageDraw
 
 from rgc_lightning.detection import DetectionDataModule
 from tests.photos import rows
@@ -74,7 +75,7 @@ def test_faulty_boxes_and_missing_files_are_listed_by_name(capsys):
     assert "no training box: 'red'" in printed
 
 
-def test_crowds_and_difficult_objects_are_marked_for_scoring_and_not_trained_on():
+def test_crowds_and_difficult_objects_are_marked_for_scoring_and_not_trained_on(capsys):
     for split in ("train", "val"):
         scene(f"data/{split}/a.png", BOX)
         save(f"data/{split}/a.xml", voc("a.png", BOX * 2).replace("<bndbox>", "<difficult>1</difficult><bndbox>", 1))
@@ -84,6 +85,7 @@ def test_crowds_and_difficult_objects_are_marked_for_scoring_and_not_trained_on(
     for format in ("coco", "voc"):
         data = DetectionDataModule("data", format, 32)
         assert [data.dataset(split)[0][1]["iscrowd"].tolist() for split in ("train", "val")] == [[0], [1, 0]]
+        assert "which are not trained on: 1 (1 of 'red')" in capsys.readouterr().out
 
 
 def test_a_copy_of_a_training_image_in_validation_is_said(capsys):
@@ -115,3 +117,49 @@ def test_an_image_whose_shape_cannot_tell_follows_one_that_can(orientation, caps
     image, target = training_set(flip=False)[0]
     assert target["boxes"][0].tolist() == pytest.approx(red_extent(image), abs=1)
     assert "taken to be on the stored pixels, like others here: 'a.png'" in capsys.readouterr().out
+
+
+def test_yolo_boxes_are_shares_of_the_upright_image():
+    scene("upright.png", BOX)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    save("data/a.txt", f"0 {30 / 96} 0.25 {36 / 96} 0.25")
+    Image.open("upright.png").rotate(180).save("data/a.png", exif=exif)
+    image, target = training_set(flip=False)[0]
+    assert target["boxes"].tolist() == [red_extent(image)]
+
+
+def test_boxes_too_small_to_see_bring_the_advice_to_raise_the_size(capsys):
+    scene("data/a.png", [], size=(960, 640))
+    save("data/boxes.json", coco({"a.png": [("red", (50, 50, 70, 70))]}, size=(960, 640)))
+    with pytest.raises(ValueError, match=r"Raise --data\.image_size to 384"):
+        DetectionDataModule("data", image_size=48).prepare_data()
+    for size, is_advised in ((192, True), (384, False)):
+        capsys.readouterr()
+        DetectionDataModule("data", image_size=size).prepare_data()
+        assert ("Raise --data.image_size" in capsys.readouterr().out) == is_advised
+
+
+@pytest.mark.parametrize("is_named_by_direction", [True, False])
+def test_arrows_are_mirrored_unless_their_direction_is_their_class(is_named_by_direction):
+    drawn = {}
+    for number in range(24):
+        image, start = Image.new("RGB", (96, 64), "white"), 4 + 2 * number
+        base, tip = (start, start + 30)[:: 1 if number % 2 else -1]
+        ImageDraw.Draw(image).polygon([(base, 10), (base, 40), (tip, 25)], "black")
+        save(f"data/{number}.png", "")
+        image.save(f"data/{number}.png")
+        drawn[f"{number}.png"] = [
+            ("ab"[number % 2 if is_named_by_direction else number // 12], (start, 8, start + 31, 42))
+        ]
+    save("data/boxes.json", coco(drawn))
+    assert training_set(image_size=96).flip != is_named_by_direction
+
+
+def test_a_thermal_image_keeps_its_contrast():
+    values = np.full((64, 96), 7000, np.uint16)
+    values[8:24, 12:48] = 7400
+    save("data/boxes.json", coco({"a.png": BOX}))
+    Image.fromarray(values).save("data/a.png")
+    image, _ = training_set(flip=False)[0]
+    assert (image.min(), image.max()) == (0, 1)

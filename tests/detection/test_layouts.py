@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -122,9 +123,6 @@ def broken(section, **changes):
     [
         ("x.json", '{"images": [', "x.json is not valid JSON"),
         ("x.json", {"name": "settings"}, "Found no COCO JSON or VOC XML"),
-        ("x.json", broken("annotations", category_id=99), "annotation number 2: no category has the id 99"),
-        ("x.json", broken("annotations", bbox=None), "annotation number 2: it has no 'bbox'"),
-        ("x.json", broken("annotations", bbox=[1, 2]), "expected a bbox of"),
         ("x.json", broken("images", id=0), "image number 2: the id 0 is taken"),
         ("x.json", broken("images", file_name="a.jpg"), "annotated twice"),
         ("x.json", broken("images", file_name=""), "image number 2: '' is no file name"),
@@ -132,7 +130,7 @@ def broken(section, **changes):
         ("x.json", coco({"z.jpg": CAT}), "--data.images"),
         ("x.json", coco({"c.jpg": CAT}), "could be any of 'one/c.jpg', 'two/c.jpg'"),
         ("a.xml", "<annotation><object>", "a.xml is not a valid VOC annotation"),
-        ("a.xml", voc("a.jpg", CAT).replace("ymax", "y"), "a 'cat' has no <ymax>"),
+        ("data.yaml", "names: [cat", "data.yaml is not valid YAML"),
     ],
 )
 def test_unclear_annotations_are_refused_with_their_place(name, content, cause):
@@ -175,3 +173,77 @@ def test_voc_names_that_repeat_between_subfolders():
         save(f"data/Annotations/{folder}/1.xml", voc("1.png", boxes))
         save(f"data/ImageSets/Main/{split}.txt", f"{folder}/1\n")
     assert listed() == {"JPEGImages/a/1.png": ("train", CAT), "JPEGImages/b/1.png": ("val", DOG)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("x.json", broken("annotations", category_id=99), "no category has the id 99"),
+        ("x.json", broken("annotations", bbox=None), "it has no 'bbox'"),
+        ("x.json", broken("annotations", bbox=[1, 2, 3, "wide"]), "'wide'"),
+        ("a.xml", voc("a.jpg", DOG + CAT).replace("ymax", "y", 2), "it has no <ymax>"),
+    ],
+)
+def test_one_bad_box_and_unrelated_files_do_not_stop_a_set(name, content, cause):
+    touch("a.jpg", "b.jpg", "empty.json", "empty.xml")
+    save(f"data/{name}", content)
+    save("data/output/metrics.json", '{"iteration": 19}\n{"iteration": 39}')
+    assert listed()["a.jpg"] == (None, CAT)
+    annotations = DetectionDataModule("data").listing.annotations.values()
+    assert [cause in problem for each in annotations for *_, problem in each.rejected] == [True]
+
+
+@pytest.mark.parametrize(("plain", "held_out"), [("ANNOTATIONS", "Validation_Annotations"), ("cars", "cars_val")])
+def test_voc_with_a_folder_for_validation(plain, held_out):
+    for images, notes, boxes in (("IMAGES", plain, CAT), ("Validation_Images", held_out, DOG)):
+        touch(f"{images}/1.jpg")
+        save(f"data/{notes}/1.xml", voc("1.jpg", boxes))
+    assert listed() == {"IMAGES/1.jpg": (None, CAT), "Validation_Images/1.jpg": ("val", DOG)}
+
+
+def test_a_rotated_box_becomes_the_upright_box_around_it():
+    touch("a.jpg")
+    content = coco({"a.jpg": [("cat", (18, 27, 78, 37))]})
+    content["annotations"][0]["attributes"] = {"rotation": 90.0}
+    save("data/boxes.json", content)
+    assert listed()["a.jpg"][1][0][1] == pytest.approx((43, 2, 53, 62))
+    assert listed(legacy=True)["a.jpg"][1][0][1] == (18, 27, 78, 37)
+
+    cvat = "<attributes><attribute><name>rotation</name><value>-45</value></attribute></attributes></object>"
+    turned = "<robndbox><cx>30</cx><cy>30</cy><w>20</w><h>20</h><angle>0.785398</angle></robndbox>"
+    plain, reach = voc("a.jpg", [("cat", (20, 20, 40, 40))]), 200**0.5
+    for text in (plain.replace("</object>", cvat), re.sub("<bndbox>.*</bndbox>", turned, plain)):
+        save("data/a.xml", text)
+        assert listed(format="voc")["a.jpg"][1][0][1] == pytest.approx((30 - reach,) * 2 + (30 + reach,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("image", "label", "files"),
+    [
+        ("{}/images/1.jpg", "{}/labels/1.txt", {"data.yaml": "train: ../a/images\nval: ../b/images\nnames: [no, 007]"}),
+        (
+            "images/{}/1.jpg",
+            "labels/{}/1.txt",
+            {"x.yml": "train: /x/images/a\nval: [images/b]\nnames: {0: no, 1: 007}"},
+        ),
+        ("{}/1.jpg", "{}/1.txt", {"obj.names": "no\r\n007\r\n", "train.txt": "x/a/1.jpg", "valid.txt": "./b/1.jpg"}),
+    ],
+)
+def test_yolo_layouts(image, label, files):
+    for folder, number in (("a", 0), ("b", 1)):
+        touch(image.format(folder))
+        save(f"data/{label.format(folder)}", f"{number} 0.5 0.5 0.5 0.25\n")
+    for name, text in (files | {"README.txt": "2 folders"}).items():
+        save(f"data/{name}", text)
+    corners = (0.25, 0.375, 0.75, 0.625)
+    expected = {image.format("a"): ("train", [("no", corners)]), image.format("b"): ("val", [("007", corners)])}
+    assert listed() == expected
+    assert all(listed(f"data/{name}") == expected for name in files if name.endswith("ml"))
+
+
+def test_yolo_polygons_background_and_a_validation_split_that_repeats_training():
+    touch("images/1.jpg", "images/2.jpg")
+    save("data/labels/1.txt", "0 0.5 0.1 0.9 0.5 0.5 0.8 0.2 0.5\n3 0.5 0.5 0.1 0.1\n0 0.5\n")
+    save("data/data.yaml", "train: images\nval: images\ntest: ../test/images/x\nnames: [cat]")
+    assert listed() == {"images/1.jpg": ("train", [("cat", (0.2, 0.1, 0.9, 0.8))]), "images/2.jpg": ("train", [])}
+    assert len(DetectionDataModule("data").listing.annotations["images/1.jpg"].rejected) == 2

@@ -126,7 +126,7 @@ def test_a_checkpoint_carries_all_it_needs(monkeypatch):
     model.hparams.pretrained = True
     model.trainer.save_checkpoint("model.ckpt")
     stored = torch.load("model.ckpt", weights_only=True)["rgc_lightning"]
-    assert (stored["format_version"], stored["class_names"]) == (1, ["blue", "green", "red"])
+    assert (stored["format_version"], stored["class_names"]) == (2, ["blue", "green", "red"])
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *args, **kwargs: pytest.fail("downloaded"))
     images = torch.randn(2, 3, 32, 32)
     for loaded in (ImageClassifier.load("model.ckpt"), ImageClassifier.load_from_checkpoint("model.ckpt")):

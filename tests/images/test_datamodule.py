@@ -127,15 +127,15 @@ def test_on_windows_a_checkpoint_that_was_read_can_be_replaced(windows):
     assert [each["state_dict"]["weight"].sum() for each in (earlier, read_checkpoint("last.ckpt"))] == [0, 9]
 
 
-def test_on_windows_a_mapped_cache_is_decoded_again_beside_itself(windows, monkeypatch):
-    paths, view = [photo("a.png"), photo("b.png")], View(Preprocessing(size=16))
+def test_on_windows_a_mapped_cache_is_completed_beside_itself(windows, monkeypatch):
+    arguments = Path(), [photo("a.png").name, photo("b.png").name], View(Preprocessing(size=16)), Path("cache"), 10**6
     with monkeypatch.context() as passing:
         real = View.decode
-        passing.setattr(View, "decode", lambda self, path: real(self, Path("gone") if path.stem == "b" else path))
-        before = cache.scan(paths, view, Path("cache"), 10**6)
-    after = cache.scan(paths, view, Path("cache"), 10**6)
-    assert (len(before.pixels), len(after.pixels)) == (1, 2)
-    assert cache.scan(paths, view, Path("cache"), 10**6).file == after.file
+        passing.setattr(View, "decode", lambda self, path: real(self, path.replace("b.png", "gone")))
+        before = cache.scan(*arguments)
+    after = cache.scan(*arguments)
+    assert (list(before.errors), list(after.errors)) == ([1], [])
+    assert before.files < after.files == cache.scan(*arguments).files
 
 
 @pytest.mark.parametrize("content", [b"", b"hello", b"GIF89a", b"J", b"X\x02\0\0\0\xff\xff", b"PK\x03\x04 cut"])

@@ -1,4 +1,4 @@
-"""Decoding, the cache and augmentation."""
+"""The views, the cache and augmentation."""
 
 import os
 from pathlib import Path
@@ -17,48 +17,15 @@ from rgc_lightning.images.preprocessing import Preprocessing
 from tests.photos import photo, photos
 
 VIEW = decode.View(Preprocessing(size=16))
-GREY = np.tile(np.linspace(0, 255, 48).astype(np.uint8), (32, 1))
 
 
-def shown(path):
-    return np.asarray(decode.open_image(Path(path), 1000)).astype(int)
-
-
-@pytest.mark.parametrize(
-    ("name", "image"),
-    [
-        ("grey.png", Image.fromarray(GREY)),
-        ("palette.gif", Image.fromarray(GREY).convert("P")),
-        ("cmyk.JPG", Image.fromarray(GREY).convert("CMYK")),
-        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
-        ("deep.tiff", Image.fromarray(GREY.astype(np.uint16) * 257)),
-        ("float.tiff", Image.fromarray(GREY.astype(np.float32) / 255)),
-        ("photo.webp", Image.fromarray(GREY).convert("RGB")),
-        ("photo.heic", Image.fromarray(GREY).convert("RGB")),
-    ],
-)
-def test_formats_decode_to_the_same_picture(name, image):
-    image.save(name, quality=95) if not name.endswith("tiff") else image.save(name)
-    assert np.abs(shown(name) - GREY[..., None]).mean() < 2
-
-
-def test_a_phone_photo_is_upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(GREY).transpose(Image.Transpose.ROTATE_90).save("phone.jpg", exif=exif)
-    assert np.abs(shown("phone.jpg") - GREY[..., None]).mean() < 2
-
-
-def test_hidden_pixels_stay_hidden():
-    Image.new("RGBA", (8, 8), (255, 0, 0, 0)).save("clear.png")
-    Image.new("P", (8, 8)).save("clear.gif", transparency=0)
-    assert (shown("clear.png") == 255).all()
-    assert (shown("clear.gif") == 255).all()
+def scan(paths, limit=10**6, view=VIEW):
+    return cache.scan(Path(), list(map(str, paths)), view, Path("cache"), limit)
 
 
 def test_the_evaluation_view_is_timms_transform():
     preprocessing, path = Preprocessing(24, 0.9, mean=(0.5, 0.4, 0.3)), photo("a.png")
-    pixels = torch.from_numpy(decode.View(preprocessing).decode(path).pixels)
+    pixels = torch.tensor(decode.View(preprocessing).decode(path).pixels)
     expected = timm.data.create_transform(**preprocessing.for_timm())(Image.open(path))
     torch.testing.assert_close(preprocessing.normalise(pixels.permute(2, 0, 1)[None])[0], expected)
 
@@ -84,31 +51,50 @@ def test_bad_files_are_listed_with_their_reasons_and_never_replaced(capsys):
         assert any(f"red/{name}." in line and reason in line.split(":", 1)[1] for line in printed.splitlines())
 
 
-def test_each_file_is_decoded_once_and_a_changed_one_again(monkeypatch):
-    paths, opened = [photo("a.bmp"), photo("b.bmp")], []
-    monkeypatch.setattr(Image, "open", lambda path, real=Image.open: opened.append(path) or real(path))
-    first = cache.scan(paths, VIEW, Path("cache"), 10**6).pixels
-    assert (cache.scan(paths, VIEW, Path("cache"), 10**6).pixels == first).all()
-    assert len(opened) == 2
+def test_each_file_is_read_once_and_only_a_changed_or_new_one_again(reads):
+    paths = [photo("a.bmp"), photo("b.bmp", seed=1)]
+    first = scan(paths).pixels[[0, 1]]
+    assert (scan(paths[::-1]).pixels[[1, 0]] == first).all()
     before = paths[0].stat()
     photo(paths[0], (255, 0, 0))
     os.utime(paths[0], ns=(before.st_atime_ns, before.st_mtime_ns))
     assert paths[0].stat().st_size == before.st_size
-    assert cache.scan(paths, VIEW, Path("cache"), 10**6).pixels[0, ..., 0].mean() > 200
+    later = scan([*paths, photo("c.bmp", (0, 0, 255))]).pixels[[0, 1, 2]]
+    assert reads == {"a.bmp": 2, "b.bmp": 1, "c.bmp": 1}
+    assert later[0, ..., 0].mean() > 200 < later[2, ..., 2].mean()
+    assert (later[1] == first[1]).all()
 
 
 def test_the_cache_stays_under_its_limit():
     for number in range(5):
-        assert cache.scan([photo(f"{number}.png")], VIEW, Path("cache"), 2000).pixels is not None
-        assert sum(path.stat().st_size for path in Path("cache").glob("*.pixels")) <= 2000
+        assert scan([photo(f"{number}.png")], 2500).pixels is not None
+        assert sum(path.stat().st_size for path in Path("cache").iterdir()) <= 2500
 
 
-def test_splits_that_only_fit_apart_do_not_evict_each_other():
-    root, files = photos("data"), []
+def test_changed_files_take_the_room_of_their_old_pixels():
+    paths = [photo(f"{number}.png", seed=number) for number in range(4)]
+    scan(paths, 5000)
+    for path in paths[1:]:
+        photo(path, (0, 0, 0))
+    assert scan(paths, 5000).pixels is not None
+
+
+def test_a_damaged_cache_is_decoded_again():
+    paths = [photo("a.png"), photo("b.png", seed=1)]
+    expected = scan(paths).pixels[[0, 1]]
+    for suffix in ("pixels", "info"):
+        for path in Path("cache").glob(f"*.{suffix}"):
+            os.truncate(path, 100)
+        assert (scan(paths).pixels[[0, 1]] == expected).all()
+
+
+def test_splits_that_only_fit_apart_do_not_evict_each_other(reads):
+    root, cached = photos("data"), []
     for _ in range(2):
-        data = ImageDataModule(root, 16, cache_gb=28e-6)
-        files.append([data.dataset(split).cache_file.stat().st_ino for split in ("train", "val")])
-    assert files[0] == files[1]
+        data = ImageDataModule(root, 16, cache_gb=36e-6, flip=False)
+        cached.append([data.dataset(split).is_cached for split in ("train", "val")])
+    assert cached == [[True, False]] * 2
+    assert set(reads.values()) == {1}
 
 
 def test_a_set_too_large_for_the_cache_streams_the_same_batches():

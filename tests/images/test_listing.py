@@ -1,3 +1,4 @@
+import shutil
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -5,13 +6,8 @@ from pathlib import Path
 import pytest
 
 from rgc_lightning.finetune import ImageDataModule
-from tests.photos import photo, photos
-
-
-def touch(*paths):
-    for path in map(Path, paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
+from tests.photos import photo, photos, touch
+from tests.scenes import coco, save, voc
 
 
 def listed(root="data", **settings):
@@ -58,6 +54,77 @@ def test_a_csvs_own_split_is_kept(column, values):
     assert [sample.split for sample in ImageDataModule("labels.csv").samples] == ["train", "val"]
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{split}/{split}/{label}",
+        "seg_{split}/seg_{split}/{label}",
+        "archive/pets/{split}/{label}",
+        "train_and_test/{split}set/{label}",
+        "{split}/images/{label}/more",
+        "{label}/{split}",
+    ],
+)
+def test_splits_and_classes_are_found_inside_other_folders(pattern):
+    expected = {("cat", "train"), ("dog", "train"), ("dog", "test")}
+    touch(*(f"data/{pattern.format(label=label, split=split)}/1.png" for label, split in expected))
+    assert {sample[1:3] for sample in listed()} == expected
+
+
+@pytest.mark.parametrize(
+    ("photo_path", "mask_path"),
+    [
+        ("images/1.png", "masks/1.png"),
+        ("1.png", "Lung Masks/7.png"),
+        ("a (1).png", "a (1)_mask_2.png"),
+        ("1_image.jpg", "1_seg.png"),
+        ("img_1.png", "mask_1.png"),
+    ],
+)
+def test_masks_are_left_out_and_said(photo_path, mask_path):
+    touch(*(f"data/{label}/{path}" for label in "ab" for path in (photo_path, mask_path)))
+    assert [sample[0] for sample in listed()] == [f"a/{photo_path}", f"b/{photo_path}"]
+    assert ImageDataModule("data").listing.notes == [f"Ignored, as masks: 'a/{mask_path}', 'b/{mask_path}'."]
+
+
+def test_photos_of_masks_are_kept():
+    paths = ["mask/1.png", "mask/mask_2.png", "men/with_mask/1.png", "men/plain/1.png", "no_mask/1.png"]
+    touch(*(f"data/{path}" for path in paths))
+    assert {sample[0] for sample in listed()} == set(paths)
+
+
+def test_a_folder_of_copies_of_the_other_classes_is_refused():
+    for path in list(photos("data").glob("*/*")):
+        Path("data/all").mkdir(exist_ok=True)
+        shutil.copy(path, "data/all")
+    with pytest.raises(ValueError, match="of 'all' are copies of files in other classes"):
+        ImageDataModule("data", 16).prepare_data()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("{}/1.xml", voc("1.png", [("car", (1, 2, 3, 4))])),
+        ("{}/1.txt", "0 0.5 0.5 0.2 0.2"),
+        ("boxes.json", coco({"day/1.png": [("car", (1, 2, 3, 4))]})),
+    ],
+)
+def test_a_detection_set_is_refused_with_the_flag_to_add(name, content):
+    for folder in ("day", "night"):
+        touch(f"data/{folder}/1.png")
+        save(f"data/{name.format(folder)}", content)
+    with pytest.raises(ValueError, match="add --model ObjectDetector"):
+        listed()
+    assert len(listed(task="multiclass")) == 2
+
+
+def test_class_folders_may_have_boxes_of_their_own_class():
+    for label in ("cat", "dog"):
+        touch(f"data/{label}/1.png")
+        save(f"data/{label}/1.xml", voc("1.png", [(label, (1, 2, 3, 4))]))
+    assert ImageDataModule("data").class_names == ["cat", "dog"]
+
+
 def test_a_class_may_be_called_train():
     touch("data/train/a.png", "data/bus/a.png", "data/test/a.png")
     assert ImageDataModule("data").class_names == ["bus", "test", "train"]
@@ -68,7 +135,9 @@ def test_a_class_may_be_called_train():
     [
         (["data/train/old/a.png", "data/bus/a.png"], "a split or a class"),
         (["data/train/x/a.png", "data/val/x/a.png", "data/valid/x/a.png"], "same split"),
-        (["data/train/1.png", "data/test/2.png", "data/labels.csv"], "labels.csv holds the labels"),
+        (["data/train/1.png", "data/test/2.png"], "no class folders"),
+        (["data/images/1.png", "data/masks/1.png"], "no class folders"),
+        (["data/a/1.png", "data/b/2.png", "data/all/a/1.png", "data/all/b/2.png"], "all is not a class"),
         (["data/train/x/a.png", "data/val/X/a.png"], "classes that training does not: 'X'"),
         (["data/x/a.png"], "None of the train images can be read"),
         ([], "does not exist"),
@@ -76,8 +145,9 @@ def test_a_class_may_be_called_train():
 )
 def test_unclear_folders_are_refused(paths, cause):
     touch(*paths)
-    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+    with pytest.raises((ValueError, FileNotFoundError), match=cause) as refusal:
         [ImageDataModule("data").dataset(split) for split in ("val", "train")]
+    assert "ObjectDetector" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -108,13 +178,15 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(text):
         (b"path,label,split\na/1.png,cat,fold1\n", "'fold1' is none of"),
         (b"id,label\n1,cat\n", "could be any of 'a/1.png', 'b/1.png'"),
         (b"id,label\n2,cat\n", "--data.images"),
-        (b"id,label\n7,cat\n8,dog\n", "files of different splits"),
+        (b"path,dx,age\na/1.png,cat,3\n", "columns are 'path', 'dx', 'age'. .*--data.label_column"),
+        (b"name,label\n1,cat\n", "no column of paths"),
+        (b"file_name,text\na/1.png,A cat on a mat\n", "which column holds the labels"),
         (b'path,label\na/1.png,"cat\nb/1.png,dog\n', "line 2: a quotation mark"),
         ("path,label\na/1.png,café\n".encode("cp1252"), "CSV UTF-8"),
     ],
 )
 def test_an_unclear_csv_is_refused_with_its_line(text, cause):
-    touch("a/1.png", "b/1.png", "train/7.png", "test/8.png")
+    touch("a/1.png", "b/1.png")
     Path("labels.csv").write_bytes(text)
     with pytest.raises(ValueError, match=cause):
         listed("labels.csv")

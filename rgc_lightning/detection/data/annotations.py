@@ -1,9 +1,11 @@
 """What annotation files say, in one form for every format."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rgc_lightning.images.listing import Listing, split_named_in, tidy
+from rgc_lightning.images.listing import Listing, tidy
 
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
 Size = tuple[int, int]  # width, height
@@ -23,6 +25,12 @@ class Annotation(NamedTuple):
     split: str | None
     size: Size | None  # of the image that the boxes were drawn on, if the file says
     boxes: list[Box]
+    rejected: list[tuple[str, str, str]]  # the label, the text and the problem of each box that could not be read
+    is_relative: bool = False  # corners are shares of the upright image's sides, not pixels
+
+    def reject(self, label: str, written: str, error: Exception) -> None:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        self.rejected.append((label, written[:80], f"cannot be read ({reason}), so it is left out"))
 
 
 @dataclass
@@ -53,6 +61,19 @@ def declared_size(width: Any, height: Any) -> Size | None:
     return size if min(size) > 0 else None
 
 
-def split_of_folder(path: str) -> str | None:
-    """Return the split that the innermost of the folders around a file is named after."""
-    return next(filter(None, map(split_named_in, reversed(path.split("/")[:-1]))), None)
+def enclosing(across: Sequence[float], down: Sequence[float]) -> Corners:
+    """Return the upright box around some points."""
+    if not all(map(math.isfinite, (*across, *down))):
+        raise ValueError("a coordinate is not finite")
+    return min(across), min(down), max(across), max(down)
+
+
+def turned(corners: Corners, radians: float) -> Corners:
+    """Return the upright box around `corners` once they are turned about their centre."""
+    if not radians:
+        return corners
+    left, top, right, bottom = corners
+    cosine, sine = abs(math.cos(radians)), abs(math.sin(radians))
+    width, height = right - left, bottom - top
+    wider, higher = (width * cosine + height * sine - width) / 2, (width * sine + height * cosine - height) / 2
+    return left - wider, top - higher, right + wider, bottom + higher

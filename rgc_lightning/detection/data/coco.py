@@ -1,32 +1,30 @@
 """Read COCO JSON."""
 
 import json
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rgc_lightning.detection.data.annotations import (
-    Annotation,
-    Annotations,
-    Box,
-    class_name,
-    declared_size,
-    split_of_folder,
-)
-from rgc_lightning.images.listing import examples, split_named_in
+from rgc_lightning.detection.data.annotations import Annotation, Annotations, Box, class_name, declared_size, turned
+from rgc_lightning.images.listing import examples
+from rgc_lightning.images.names import split_of_file
 
 _SECTIONS = ("images", "annotations", "categories")
+_SECTION_START = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+_MISTAKES = (KeyError, ValueError, TypeError, AttributeError, OverflowError)
 
 
-def read_coco(root: Path, files: list[str]) -> Annotations:
+def read_coco(root: Path, files: list[str], legacy: bool) -> Annotations:
     """Read the COCO files among `files`. Each is of the split that its name, or else its folder's, mentions."""
     candidates = [path for path in files if path.lower().endswith(".json")]
     # COCO itself keeps captions and keypoints beside its instances.
     chosen = [path for path in candidates if PurePosixPath(path).name.startswith("instances")] or candidates
-    found = {path: annotations for path in chosen if (annotations := read_coco_file(root, path, _split_of(path)))}
-    if "train" in map(_split_of, found):  # then a file of no split is the whole that the splits were cut from
-        found = {path: annotations for path, annotations in found.items() if _split_of(path)}
+    found = {path: each for path in chosen if (each := read_coco_file(root, path, split_of_file(path), legacy))}
+    if "train" in map(split_of_file, found):  # then a file of no split is the whole that the splits were cut from
+        found = {path: annotations for path, annotations in found.items() if split_of_file(path)}
     merged = Annotations(notes=[f"COCO JSON: {examples(found)}."])
     for annotations in found.values():
         merged.images += annotations.images
@@ -37,13 +35,17 @@ def read_coco(root: Path, files: list[str]) -> Annotations:
     return merged
 
 
-def read_coco_file(root: Path, source: str, split: str | None) -> Annotations | None:
-    """Read `root`/`source`, or return None if it is JSON of another kind."""
+def read_coco_file(root: Path, source: str, split: str | None, legacy: bool) -> Annotations | None:
+    """Read `root`/`source`, or return None if it is JSON of another kind. With `legacy`, no box is rotated."""
     path = root / source
+    text = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON in UTF-8: {error}.") from None
+        # A training log is no concern of ours, but a broken val.json must not vanish from the splits.
+        if _SECTION_START.search(text):
+            raise ValueError(f"{path} is not valid JSON in UTF-8: {error}.") from None
+        return None
     if not isinstance(content, dict) or not all(isinstance(content.get(name), list) for name in _SECTIONS):
         return None
 
@@ -57,22 +59,22 @@ def read_coco_file(root: Path, source: str, split: str | None) -> Annotations | 
     for number, image in enumerate(content["images"], start=1):
         with _naming(path, "image", number):
             size = declared_size(image.get("width"), image.get("height"))
-            images[_new_id(image, images)] = Annotation(source, (_file_name(image),), split, size, [])
-    for number, entry in enumerate(content["annotations"], start=1):
-        with _naming(path, "annotation", number):
-            if (image_id := str(entry["image_id"])) in images:
-                images[image_id].boxes.append(_box(entry, names))
-            else:
-                orphans.append(image_id)
+            images[_new_id(image, images)] = Annotation(source, (_file_name(image),), split, size, [], [])
+    for entry in content["annotations"]:
+        image_id = str(entry.get("image_id") if isinstance(entry, dict) else None)
+        if image_id not in images:
+            orphans.append(image_id)
+            continue
+        try:
+            images[image_id].boxes.append(_box(entry, names, legacy))
+        except _MISTAKES as error:
+            category = str(entry.get("category_id"))
+            images[image_id].reject(names.get(category, category), json.dumps(entry.get("bbox")), error)
 
     # Roboflow lists the parent of all classes as one more class.
     parents = {each.get("supercategory") for each in content["categories"] if each.get("supercategory") != each["name"]}
     notes = [f"Ignored boxes of image ids that {source} does not list: {examples(dict.fromkeys(orphans))}."]
     return Annotations(list(images.values()), set(names.values()) - parents, notes if orphans else [])
-
-
-def _split_of(path: str) -> str | None:
-    return split_named_in(PurePosixPath(path).stem) or split_of_folder(path)
 
 
 def _new_id(entry: dict[str, Any], taken: dict[str, Any]) -> str:
@@ -87,19 +89,22 @@ def _file_name(image: dict[str, Any]) -> str:
     return name
 
 
-def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
+def _box(entry: dict[str, Any], names: dict[str, str], legacy: bool) -> Box:
     if (category := str(entry["category_id"])) not in names:
         raise ValueError(f"no category has the id {category}")
     if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
-        raise ValueError(f"expected a bbox of [x, y, width, height], got {entry['bbox']!r}")
+        raise ValueError("expected a bbox of [x, y, width, height]")
     left, top, width, height = map(float, entry["bbox"])
-    return Box(names[category], (left, top, left + width, top + height), bool(int(entry.get("iscrowd") or 0)))
+    attributes = entry.get("attributes")  # where CVAT keeps the angle, beside the box as it was before turning
+    degrees = attributes.get("rotation") if isinstance(attributes, dict) and not legacy else 0
+    corners = turned((left, top, left + width, top + height), math.radians(float(degrees or 0)))
+    return Box(names[category], corners, bool(int(entry.get("iscrowd") or 0)))
 
 
 @contextmanager
 def _naming(path: Path, kind: str, number: int) -> Iterator[None]:
     try:
         yield
-    except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
+    except _MISTAKES as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path}, {kind} number {number}: {reason}.") from None

@@ -1,15 +1,18 @@
 """A data set that makes whole batches of images and boxes, ready on the device."""
 
+from collections import Counter
+from itertools import groupby
+
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from rgc_lightning.detection.data.annotations import Box, BoxListing
 from rgc_lightning.detection.data.geometry import Fault, is_on_stored_pixels, place_boxes
 from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.devices import send
-from rgc_lightning.images.cache import Scan
-from rgc_lightning.images.dataset import DecodedSet
-from rgc_lightning.images.listing import Sample
+from rgc_lightning.images import mirror
+from rgc_lightning.images.dataset import DecodedSet, Source
 
 Boxes = dict[str, Tensor]
 DetectionBatch = tuple[list[Tensor], list[Boxes]]
@@ -23,26 +26,21 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
 
     Attributes:
         boxes: The usable boxes of each path, in the pixels of the upright file.
+        ignored: The number of crowds and difficult objects of each class.
         faults: The boxes that were clipped or left out.
         ignores_exif: Whether some image's shape shows that its boxes were drawn on the stored, unturned pixels.
         undecided: The turned images whose shape cannot show that. They follow `ignores_exif`.
     """
 
     def __init__(
-        self,
-        listing: BoxListing,
-        samples: list[Sample],
-        class_names: list[str],
-        letterbox: Letterbox,
-        scan: Scan,
-        device: torch.device,
-        training: bool,
-        flip: bool,
+        self, source: Source, letterbox: Letterbox, listing: BoxListing, class_names: list[str], training: bool
     ) -> None:
-        super().__init__(listing.folder, samples, letterbox, scan, device)
-        self._letterbox, self._flip = letterbox, flip and training
+        super().__init__(source)
+        self._letterbox = letterbox
         self._indices = {name: index for index, name in enumerate(class_names)}
-        self._geometries = {sample.path: each for sample, each in zip(self.samples, scan.geometries, strict=True)}
+        geometries = source.scan.infos["geometry"][self._rows].tolist()
+        self._geometries = {sample.path: each for sample, each in zip(self.samples, geometries, strict=True)}
+        self.ignored: Counter[str] = Counter()
         self.boxes: dict[str, list[Box]] = {}
         self.faults: list[Fault] = []
         placings = {
@@ -61,8 +59,19 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
                 misfits[path] = str(error)
             else:
                 self.boxes[path] = [box for box in boxes if not (training and box.ignored)]
+                self.ignored.update(box.label for box in boxes if box.ignored)
                 self.faults += faults
         self._leave_out(misfits)
+
+    def box_sizes(self) -> Tensor:
+        """Return the longer side of each box that counts, in pixels of the resized image."""
+        return torch.tensor(
+            [
+                max(right - left, bottom - top) * self._letterbox.size / max(self._geometries[path][:2])
+                for path, boxes in self.boxes.items()
+                for left, top, right, bottom in (box.corners for box in boxes if not box.ignored)
+            ]
+        )
 
     def __getitem__(self, index: int) -> tuple[Tensor, Boxes]:
         images, targets = self.__getitems__([index])
@@ -75,7 +84,7 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
             image, factors = self._letterbox.unpack(square, self._geometries[path])
             boxes, scale = self.boxes[path], torch.tensor(factors, dtype=torch.float32)
             corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32).view(-1, 4) / scale
-            if self._flip and torch.rand(()) < 0.5:
+            if self.flip and torch.rand(()) < 0.5:
                 image = image.flip(2)
                 corners[:, [0, 2]] = image.shape[2] - corners[:, [2, 0]]
             labels = torch.tensor([self._indices[box.label] for box in boxes], dtype=torch.int64)
@@ -84,3 +93,16 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
             images.append(image)
             targets.append({name: send(value, self.device) for name, value in target.items()})
         return images, targets
+
+    @override
+    def _mirror_sample(self) -> tuple[list[Tensor], list[str]]:
+        objects = [(index, box) for index, sample in enumerate(self.samples) for box in self.boxes[sample.path]]
+        chosen = [objects[number] for number in mirror.choose_sample([box.label for _, box in objects])]
+        by_image = {index: [box for _, box in pairs] for index, pairs in groupby(chosen, lambda pair: pair[0])}
+        crops = []
+        for square, (index, boxes) in zip(self._each_on_host(list(by_image)), by_image.items(), strict=True):
+            scale = self._letterbox.size / max(self._geometries[self.samples[index].path][:2])
+            for box in boxes:
+                left, top, right, bottom = (min(int(value * scale), len(square[0]) - 1) for value in box.corners)
+                crops.append(mirror.shrink(square[:, top : bottom + 1, left : right + 1]))
+        return crops, [box.label for _, box in chosen]

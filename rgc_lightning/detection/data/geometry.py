@@ -23,7 +23,7 @@ class Fault(NamedTuple):
 
 def is_on_stored_pixels(annotation: Annotation, size: Size, orientation: int) -> bool | None:
     """Return whether the boxes were drawn with EXIF's `orientation` ignored, or None if the shapes cannot tell."""
-    if orientation not in _MIRRORED:
+    if orientation not in _MIRRORED or annotation.is_relative:
         return False
     if orientation not in _TRANSPOSING or not annotation.size or _same_shape(size, size[::-1]):
         return None
@@ -43,8 +43,11 @@ def place_boxes(
     if not _same_shape(frame, expected):
         raise ValueError(f"it is {size[0]} x {size[1]}, but was annotated as {frame[0]} x {frame[1]}")
 
-    boxes, faults = [], []
+    boxes, faults = [], [Fault(path, *each) for each in annotation.rejected]
     for box in annotation.boxes:
+        if annotation.is_relative:
+            left, top, right, bottom = box.corners
+            box = box._replace(corners=(left * size[0], top * size[1], right * size[0], bottom * size[1]))
         corners, problem = _clipped(box.corners, frame)
         if problem:
             written = "({:g}, {:g}) to ({:g}, {:g})".format(*box.corners)

@@ -1,40 +1,32 @@
-"""List a folder of COCO or VOC annotations, or one COCO file, with the images and their splits."""
+"""List a folder of COCO, VOC or YOLO annotations, or one COCO file or data.yaml, with the images and their splits."""
 
-import re
 from collections import Counter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Literal
 
-from rgc_lightning.detection.data.annotations import Annotation, Annotations, BoxListing, split_of_folder
+from rgc_lightning.detection.data.annotations import Annotation, Annotations, BoxListing
 from rgc_lightning.detection.data.coco import read_coco, read_coco_file
-from rgc_lightning.detection.data.matching import match_images
 from rgc_lightning.detection.data.voc import read_voc
-from rgc_lightning.images.listing import (
-    SPLIT_NAMES,
-    Sample,
-    examples,
-    in_natural_order,
-    is_image,
-    split_named_in,
-    tidy,
-    visible_files,
-)
+from rgc_lightning.detection.data.yolo import read_yolo
+from rgc_lightning.images.listing import Sample, examples, in_natural_order, is_image, tidy, visible_files
+from rgc_lightning.images.lookup import match_images
+from rgc_lightning.images.names import PRECEDENCE, is_generic, split_named_in, split_of_folder, words_of
+from rgc_lightning.images.splits import roboflow_source
 
-Format = Literal["auto", "coco", "voc"]
-_PRECEDENCE = (None, "train", "val", "test")  # an image that is in several splits stays in the last
-_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]+")  # augmented copies of one photo differ only in the hash
+Format = Literal["auto", "coco", "voc", "yolo"]
+_TITLES = {"coco": "COCO JSON", "voc": "VOC XML", "yolo": "YOLO text"}
 
 
-def list_boxes(root: Path, images: Path | None, format: Format) -> BoxListing:
+def list_boxes(root: Path, images: Path | None, format: Format, legacy: bool) -> BoxListing:
     """List `root`. The image files are under `images`, or by default under the root or around its file."""
     folder = images or _default_folder(root)
     if not folder.is_dir():
         raise FileNotFoundError(f"The image folder {folder} does not exist.")
     files = list(visible_files(folder))
     if root.is_dir():
-        found = _read_folder(root, files if folder == root else list(visible_files(root)), format)
+        found = _read_folder(root, files if folder == root else list(visible_files(root)), files, format, legacy)
     else:
-        found = _read_file(root)
+        found = _read_file(root, files, legacy)
 
     paths = match_images(found.images, files)
     if set(paths).isdisjoint(files):
@@ -50,10 +42,10 @@ def list_boxes(root: Path, images: Path | None, format: Format) -> BoxListing:
     samples = []
     for path in sorted(annotations, key=tidy):
         rarest = min((box.label for box in annotations[path].boxes), key=lambda name: (counts[name], name), default="")
-        copy = _ROBOFLOW_COPY.fullmatch(PurePosixPath(path).stem)
-        samples.append(Sample(path, rarest, annotations[path].split, copy[1] if copy else None))
+        samples.append(Sample(path, rarest, annotations[path].split, roboflow_source(path)))
     trained = {box.label for each in annotations.values() if each.split in (None, "train") for box in each.boxes}
-    return BoxListing(folder, samples, in_natural_order({*found.classes, *counts} - trained), found.notes, annotations)
+    declared = in_natural_order({*found.classes, *counts} - trained)
+    return BoxListing(folder, samples, declared, found.notes, annotations=annotations)
 
 
 def _default_folder(root: Path) -> Path:
@@ -62,25 +54,30 @@ def _default_folder(root: Path) -> Path:
     return root.parent.parent if root.parent.name.lower() == "annotations" else root.parent
 
 
-def _read_file(path: Path) -> Annotations:
-    found = read_coco_file(path.parent, path.name, None) if path.suffix.lower() == ".json" else None
+def _read_file(path: Path, image_files: list[str], legacy: bool) -> Annotations:
+    found: Annotations | None = None
+    if path.suffix.lower() == ".json":
+        found = read_coco_file(path.parent, path.name, None, legacy)
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        found = read_yolo(path.parent, list(visible_files(path.parent)), image_files, path.name)
     if not found or not found.images:
         raise ValueError(
-            f"{path} is not COCO JSON with `images`, `annotations` and `categories`, or lists no image. For VOC XML, "
-            "give the folder as the root."
+            f"{path} is neither COCO JSON with `images`, `annotations` and `categories` nor a data.yaml with YOLO "
+            "labels around it, or lists no image. For VOC XML, give the folder as the root."
         )
     return found
 
 
-def _read_folder(root: Path, files: list[str], format: Format) -> Annotations:
-    if format != "voc" and (found := read_coco(root, files)).images:
+def _read_folder(root: Path, files: list[str], image_files: list[str], format: Format, legacy: bool) -> Annotations:
+    if format in ("auto", "coco") and (found := read_coco(root, files, legacy)).images:
         if format == "auto" and any(path.lower().endswith(".xml") for path in files):
             found.notes.append("There are XML files too; --data.format voc reads those instead.")
         return found
-    if format != "coco" and (found := read_voc(root, files)).images:
+    if format in ("auto", "voc") and (found := read_voc(root, files, legacy)).images:
         return found
-    wanted = {"auto": "COCO JSON or VOC XML", "coco": "COCO JSON", "voc": "VOC XML"}[format]
-    raise ValueError(f"Found no {wanted} annotations under {root}.")
+    if format in ("auto", "yolo") and (found := read_yolo(root, files, image_files)).images:
+        return found
+    raise ValueError(f"Found no {_TITLES.get(format) or ' or '.join(_TITLES.values())} annotations under {root}.")
 
 
 def _with_folders_splits(annotations: dict[str, Annotation]) -> dict[str, Annotation]:
@@ -90,7 +87,15 @@ def _with_folders_splits(annotations: dict[str, Annotation]) -> dict[str, Annota
         return {path: each._replace(split=each.split or of_folders[path]) for path, each in annotations.items()}
     splits = {each.split for each in annotations.values()}
     folders = {name for each in annotations.values() for name in each.source.split("/")[:-1]}
-    doubtful = sorted(name for name in folders if split_named_in(name) and name.lower() not in SPLIT_NAMES)
+    # `Validation_Annotations` is a split, and so is `cars_test` beside `cars`, but `test_tube` may be a class.
+    plain = [words_of(name) for name in folders]
+    doubtful = sorted(
+        name
+        for name in folders
+        if split_named_in(name)
+        and not is_generic(name)
+        and [word for word in words_of(name) if not split_named_in(word)] not in plain
+    )
     if doubtful and None in splits and len(splits) == 2:
         raise ValueError(
             f"Cannot tell whether the folder {examples(doubtful)} is a split, since the folders beside it name none. "
@@ -102,7 +107,7 @@ def _with_folders_splits(annotations: dict[str, Annotation]) -> dict[str, Annota
 def _each_image_once(paths: list[str], found: Annotations) -> dict[str, Annotation]:
     kept: dict[str, Annotation] = {}
     shared = []
-    for path, each in sorted(zip(paths, found.images, strict=True), key=lambda pair: _PRECEDENCE.index(pair[1].split)):
+    for path, each in sorted(zip(paths, found.images, strict=True), key=lambda pair: PRECEDENCE.index(pair[1].split)):
         if (earlier := kept.get(path)) and earlier.split != each.split:
             shared.append(path)
         elif earlier and earlier.boxes != each.boxes:
