@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from rgc_lightning import RGCHeadInit
+
 FEATURES, HIDDEN, CLASSES = 8, 24, 4
 # With these the head is the paper's closed form, which `oracle` computes independently.
 EXACT = {"ridge": 0.1, "calibration": "none", "priors": "uniform", "norm_stats": "running"}
@@ -83,3 +85,27 @@ def snapshot(model):
         [(part.training, getattr(part, "momentum", None), len(part._forward_hooks)) for part in model.modules()],
         [parameter.requires_grad for parameter in model.parameters()],
     )
+
+
+class Stepping(L.LightningModule):
+    """Named layers with any step. The learning rate is zero, so the weights stay as the callback left them."""
+
+    def __init__(self, step, **layers):
+        super().__init__()
+        self.step, self.gain = step, nn.Parameter(torch.ones(()))  # the gain stands for a backbone that trains
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def training_step(self, batch, batch_idx):
+        return self.step(self, batch[0] * self.gain, *batch[1:])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def start(module, *tensors, batch_size=40, settings=None, **options):
+    """Run `RGCHeadInit` and one step in a real Trainer, and return the report."""
+    callback = RGCHeadInit(**options)
+    settings = {"max_epochs": 1, "max_steps": 1, **(settings or {})}
+    trainer(callback, **settings).fit(module, loader(*tensors, batch_size=batch_size))
+    return callback.report

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.heads import HeadInitError
-from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit, fit_detector
+from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit, fit_detector, fit_every_kind
 from tests.toys import Toy, blobs, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -66,6 +66,18 @@ def test_two_nodes_give_the_one_process_detector(ranks):
     expected = fit_detector()
     for results in ranks:
         torch.testing.assert_close(results["detector"], expected, rtol=0, atol=1e-3)
+
+
+def test_two_nodes_give_every_kind_of_head_as_one_process_does(ranks):
+    expected = fit_every_kind()
+    assert len(expected[0]) == 6  # the grown head has no score
+    for results in ranks:
+        torch.testing.assert_close(results["every kind"], expected, rtol=0, atol=1e-3)
+
+
+def test_more_batches_take_no_more_collectives(ranks):
+    few, many = ranks[0]["collectives"]
+    assert few == many
 
 
 def test_init_head_before_fsdp_works_and_after_it_is_refused(ranks):

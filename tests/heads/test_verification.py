@@ -1,0 +1,180 @@
+"""The head is solved on what training will see, and is checked against training's own loss."""
+
+import copy
+import itertools
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+
+from rgc_lightning import HeadInitError, RGCHeadInit, init_head
+from tests.toys import (
+    EXACT,
+    Stepping,
+    Toy,
+    accuracy,
+    assert_exact_head,
+    blobs,
+    loader,
+    network,
+    snapshot,
+    start,
+    trainer,
+)
+
+X, Y = blobs(400)
+
+
+def classify(module, inputs, labels):
+    return F.cross_entropy(module.fc(inputs), labels)
+
+
+class InTransferHook(Stepping):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] - 3, batch[1]] if self.training and self.trainer.training else batch
+
+
+class Shift(nn.Module):
+    def forward(self, inputs):
+        return inputs - 3 if self.training else inputs
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: InTransferHook(classify, fc=nn.Linear(8, 4)),
+        lambda: Stepping(lambda m, x, y: classify(m, x - 3 * m.training, y), fc=nn.Linear(8, 4)),
+        lambda: Stepping(lambda m, x, y: classify(m, m.shift(x), y), shift=Shift(), fc=nn.Linear(8, 4)),
+        lambda: Stepping(lambda m, x, y: classify(m, F.dropout(x - 3, 0.1, m.training), y), fc=nn.Linear(8, 4)),
+    ],
+)
+def test_preprocessing_that_depends_on_training_mode_is_followed_but_dropout_is_not(module):
+    start(module := module(), X + 3, Y, **EXACT)
+    assert_exact_head(nn.Identity(), module.fc, X, Y)
+
+
+def test_preprocessing_in_another_callback_is_followed():
+    class Shifting(L.Callback):
+        batches = 0
+
+        def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+            self.batches += 1
+            batch[0] = batch[0] - 3
+
+    module, shifting = Stepping(classify, fc=nn.Linear(8, 4)), Shifting()
+    trainer(shifting, RGCHeadInit(**EXACT), max_epochs=1).fit(module, loader(X + 3, Y, batch_size=100))
+    assert_exact_head(nn.Identity(), module.fc, X, Y)
+    assert shifting.batches == 4
+
+
+def test_a_head_that_dropout_would_ruin_is_solved_with_dropout_on():
+    # Half of the features tell the classes apart only on top of a large offset, which dropout turns into noise.
+    inputs = torch.cat([0.02 * X + 5, blobs(400, distance=0.8, seed=1)[0]], 1)
+    module = Stepping(lambda m, x, y: classify(m, m.drop(x), y), drop=nn.Dropout(0.2), fc=nn.Linear(16, 4))
+    report = start(module, inputs, Y, ridge=1e-5)
+    assert "dropout on" in str(report)
+    in_training = module.fc(F.dropout(inputs, 0.2))
+    assert F.cross_entropy(in_training, Y) < 1.2
+    assert report.held_out_accuracy == pytest.approx(float((in_training.argmax(1) == Y).float().mean()), abs=0.08)
+
+
+def test_ordinary_dropout_and_mixup_raise_no_alarm():
+    def mixup(module, inputs, labels):
+        share, other = float(torch.rand(())), torch.randperm(len(labels))
+        logits = module.fc(module.drop(share * inputs + (1 - share) * inputs[other]))
+        return share * F.cross_entropy(logits, labels) + (1 - share) * F.cross_entropy(logits, labels[other])
+
+    for seed, distance, size in itertools.product(range(3), (0, 0.3, 2), (2, 40)):
+        module = Stepping(mixup, drop=nn.Dropout(0.3), fc=nn.Linear(8, 4))
+        report = start(module, *blobs(80, distance=distance, seed=seed), batch_size=size)
+        assert (report.status, [note for note in report.notes if "mixup" not in note]) == ("solved", [])
+
+
+def test_a_head_that_is_too_sharp_for_its_loss_is_scaled_down():
+    shares = (X @ torch.randn(8, 4) / 40).softmax(1)
+    module = Stepping(lambda m, x, y: F.mse_loss(m.fc(x).softmax(1), y), fc=nn.Linear(8, 4))
+    assert "scaled by" in str(start(module, X, shares))
+    assert module.step(module, X, shares) < F.mse_loss(shares.mean(0).expand_as(shares), shares)
+
+
+def test_a_step_that_changes_after_the_pass_is_refused_and_nothing_is_written():
+    def step(module, inputs, labels):
+        return classify(module, inputs if module.fc.weight.norm() == norm else inputs.flip(1), labels)
+
+    module = Stepping(step, fc=nn.Linear(8, 4))
+    norm, before = module.fc.weight.norm(), snapshot(module)
+    with pytest.raises(HeadInitError, match="the training loss is .*, not the predicted"):
+        start(module, X, Y)
+    assert snapshot(module) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dataloader": loader(X.flip(1), Y)}, "dataloader="),
+        ({"forward": lambda module, batch: module.fc(batch[0].flip(1))}, "forward="),
+        ({"norm_stats": "running"}, "norm_stats"),
+    ],
+)
+def test_a_mismatch_that_the_user_chose_is_a_warning(options, cause):
+    norm = nn.BatchNorm1d(8) if cause == "norm_stats" else nn.Identity()
+    module = Stepping(lambda m, x, y: classify(m, m.norm(x), y), norm=norm, fc=nn.Linear(8, 4))
+    with pytest.warns(UserWarning, match=cause):
+        report = start(module, X + 30 * (cause == "norm_stats"), Y, **options)
+    assert report.status == "solved"
+    assert cause in str(report)
+
+
+def test_an_unsupported_model_can_be_skipped_with_one_line(capsys):
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x).relu(), y), fc=nn.Linear(8, 4))
+    before = snapshot(module)
+    with pytest.raises(HeadInitError, match="relu"):
+        start(module, X, Y)
+    report = start(module, X, Y, on_unsupported="skip", head="fc", disable_head_lr_multiplier=True)
+    assert (report.status, module.global_step, snapshot(module)) == ("skipped", 1, before)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "relu" in line
+
+
+@pytest.mark.parametrize(
+    ("model", "batches"),
+    [(nn.Identity, [(X, Y)]), (network, []), (lambda: nn.Linear(20_000, 4), [(torch.zeros(4, 20_000), Y[:4])])],
+)
+def test_every_kind_of_refusal_can_be_skipped(model, batches):
+    assert init_head(model(), batches, on_unsupported="skip").status == "skipped"
+
+
+def test_several_loaders_and_a_sharding_strategy_can_be_skipped():
+    callback = RGCHeadInit(on_unsupported="skip")
+    trainer(callback).fit(Toy(), [loader(), loader()])
+    assert "dataloader=" in str(callback.report)
+    callback.setup(run := trainer(strategy=ModelParallelStrategy(), devices=1), Toy(), "fit")
+    callback.on_fit_start(run, Toy())
+    assert "shards" in str(callback.report)
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_plain_copy_that_serves_as_an_average_gets_the_head_and_its_statistics(hidden):
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.net(x), y), net=network(norm=True), other=network(norm=True))
+    average, before = copy.deepcopy(module.net).requires_grad_(False).eval(), snapshot(module.other)
+    module.average = [average] if hidden else average
+    start(module, 5 * X + 20, Y)
+    assert accuracy(average, 5 * X + 20, Y) > 0.95
+    assert snapshot(module.other) == before
+
+
+@pytest.mark.parametrize("how", ["no_grad", "detach", "optimizer"])
+def test_a_head_is_calibrated_rather_than_soft_if_nothing_before_it_trains(how):
+    def step(module, inputs, labels):
+        with torch.set_grad_enabled(how != "no_grad"):
+            features = module.body(inputs)
+        return classify(module, features.detach() if how == "detach" else features, labels)
+
+    module = Stepping(step, body=nn.Linear(8, 8), fc=nn.Linear(8, 4))
+    if how == "optimizer":
+        module.configure_optimizers = lambda: torch.optim.SGD(module.fc.parameters(), 0.0)
+    predictive = start(copy.deepcopy(module), X, Y, calibration="predictive", overwrite=True)
+    assert start(module, X, Y).scale == pytest.approx(predictive.scale)

@@ -1,0 +1,130 @@
+"""What a head has learned is never lost, and a fresh head is never taken for a trained one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from rgc_lightning import GatedSoftmax, init_head
+from rgc_lightning.capture.layers import Head
+from rgc_lightning.tasks.learned import learned_outputs
+from rgc_lightning.tasks.task import Solution
+from tests.toys import Stepping, accuracy, blobs, snapshot, start
+
+X, Y = blobs(600, 32, classes=10, distance=0.7)
+
+
+def trained(head, inputs, targets, loss=F.cross_entropy):
+    optimizer = torch.optim.Adam(head.parameters(), 0.02)
+    for _ in range(40):
+        optimizer.zero_grad()
+        loss(head(inputs), targets).backward()
+        optimizer.step()
+    return head
+
+
+def grown(old, outputs, zero_bias=False):
+    head = nn.Linear(old.in_features, outputs, old.bias is not None)
+    if zero_bias:
+        nn.init.normal_(head.weight, std=0.02), nn.init.zeros_(head.bias)
+    for new, kept in zip(head.parameters(), old.parameters(), strict=True):
+        new.data[: len(kept)] = kept.data
+    return head
+
+
+def timm_like(layer):
+    nn.init.trunc_normal_(layer.weight, std=0.02), nn.init.zeros_(layer.bias)
+
+
+@pytest.mark.parametrize(
+    "initialise", [nn.Linear.reset_parameters, timm_like, lambda fc: nn.init.xavier_uniform_(fc.weight)]
+)
+@pytest.mark.parametrize(("width", "outputs"), [(16, 2), (64, 1), (64, 2), (512, 2), (32, 10)])
+def test_none_of_a_thousand_fresh_heads_is_taken_for_trained(initialise, width, outputs):
+    inputs, labels = blobs(200, width, max(2, outputs), distance=3)
+    init_head(layer := nn.Linear(width, outputs), [(inputs, labels)], verbose=False)
+    head, everything = Head("", layer), torch.ones(outputs, dtype=torch.bool)
+    descent = torch.stack([inputs[labels == label].mean(0) - inputs.mean(0) for label in labels.unique()])[-outputs:]
+    solution = Solution(head=head.read(), ridge=1, rows=200, classes=2, present=everything, descent=descent.double())
+    layer.reset_parameters()
+    for _ in range(1000):
+        initialise(layer)
+        assert not learned_outputs(head, head.read(), solution, outputs > 1).any()
+
+
+@pytest.mark.parametrize("classes", [[3], [3, 4], [0, 1, 2, 3, 4], list(range(10))])
+def test_a_trained_head_is_kept_whichever_of_its_classes_the_data_has(classes):
+    head, rows = trained(nn.Linear(32, 10), X, Y), torch.isin(Y, torch.tensor(classes))
+    before = snapshot(head)
+    assert init_head(head, [(X[rows], Y[rows])]).status == "kept"
+    assert snapshot(head) == before
+
+
+def test_a_trained_head_keeps_absent_classes_even_if_it_fails_on_the_present_ones():
+    head, (inputs, labels) = trained(nn.Linear(32, 10), X, Y), (torch.randn(2, 32)[Y % 2] + torch.randn(600, 32), Y % 2)
+    before = head.weight[2:].clone()
+    init_head(head, [(inputs, labels)])
+    assert torch.equal(head.weight[2:], before)
+    assert accuracy(head, inputs, labels) > 0.9
+
+
+@pytest.mark.parametrize("width", [4, 16, 128])
+def test_a_head_that_has_converged_on_a_hard_task_is_kept(width):
+    labels = torch.arange(20_000) % 2
+    inputs = torch.randn(20_000, width) + 0.5 / width**0.5 * labels[:, None]
+    head = trained(nn.Linear(width, 2), inputs, labels)
+    assert accuracy(head, inputs, labels) < 0.63
+    assert init_head(head, [(inputs, labels)]).status == "kept"
+
+
+@pytest.mark.parametrize(
+    ("loss", "targets"), [(F.mse_loss, X[:, :3] + 5), (F.binary_cross_entropy_with_logits, (X[:, :3] > 0).float())]
+)
+def test_other_tasks_keep_their_trained_outputs_and_solve_added_ones(loss, targets):
+    old = trained(nn.Linear(32, 2), X, targets[:, :2], loss)
+    assert init_head(old, [(X, targets[:, :2])], loss=loss).status == "kept"
+    init_head(head := grown(old, 3), [(X, targets)], loss=loss)
+    assert torch.equal(head.weight[:2], old.weight)
+    assert loss(head(X)[:, 2], targets[:, 2]) < 0.2
+
+
+def test_a_frozen_head_is_left_alone_unless_overwritten():
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x), y), fc=nn.Linear(32, 10).requires_grad_(False))
+    before = snapshot(module)
+    assert "frozen" in str(start(module, X, Y))
+    assert snapshot(module) == before
+    assert start(module, X, Y, overwrite=True).status == "solved"
+
+
+def test_of_two_heads_the_trained_one_is_kept_and_the_fresh_one_solved():
+    def step(module, inputs, labels):
+        return F.cross_entropy(module.old(inputs), labels) + F.cross_entropy(module.new(inputs), labels // 5)
+
+    module = Stepping(step, old=trained(nn.Linear(32, 10), X, Y), new=nn.Linear(32, 2))
+    before = snapshot(module.old)
+    assert "`old`: It is trained already" in str(start(module, X, Y))
+    assert snapshot(module.old) == before
+    assert accuracy(module.new, X, Y // 5) > 0.75
+
+
+def test_a_trained_gated_head_is_kept():
+    assert init_head(trained(GatedSoftmax(32, 10, hidden=4), X, Y), [(X, Y)]).status == "kept"
+
+
+@pytest.mark.parametrize("only_new", [False, True])
+@pytest.mark.parametrize(("old_classes", "bias", "zero_bias"), [(8, True, False), (9, True, True), (5, False, False)])
+def test_added_classes_start_well_and_the_old_ones_keep_their_weights(only_new, old_classes, bias, zero_bias):
+    is_old = old_classes > Y
+    old = trained(nn.Linear(32, old_classes, bias), X[is_old], Y[is_old])
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x), y), fc=grown(old, 10, zero_bias))
+    rows = ~is_old | (not only_new)
+    assert start(module, X[rows], Y[rows]).status == "solved"
+    assert all(
+        torch.equal(new[:old_classes], kept) for new, kept in zip(module.fc.parameters(), old.parameters(), strict=True)
+    )
+    unseen, labels = blobs(2000, 32, classes=10, distance=0.7, seed=1)
+    for group in (labels < old_classes, labels >= old_classes):
+        assert accuracy(module.fc, unseen[group], labels[group]) > 0.8
+    assert init_head(copy.deepcopy(module.fc), [(X, Y)]).status == "kept"
