@@ -13,12 +13,12 @@ from lightning_utilities import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
-from rgc_lightning.capture.errors import HeadInitError, StopStep
 from rgc_lightning.capture.layers import values_for_copies
 from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
 from rgc_lightning.capture.trace import Step
+from rgc_lightning.errors import HeadInitError, StopStep
 from rgc_lightning.heads.feature_pass import Training
 from rgc_lightning.heads.find import find_labels
 from rgc_lightning.heads.forward import forward_step

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from typing_extensions import override
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head, weight_of
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.errors import HeadInitError
 
 T = TypeVar("T")
 

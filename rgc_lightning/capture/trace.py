@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rgc_lightning.capture.errors import StopStep
 from rgc_lightning.capture.layers import weight_of
 from rgc_lightning.capture.state import isolated_randomness, saved_randomness
+from rgc_lightning.errors import StopStep
 
 Counts = defaultdict[str, Any]  # integers, which may be tensors on the device
 
@@ -236,7 +236,8 @@ class Trace:
 
         for operation in self.operations:
             if operation.cut is not None:
-                values[operation] = (outputs.get(operation.cut, operation.arguments),)
+                own = operation.arguments  # whose memory layout the step may rely on
+                values[operation] = (torch.empty_like(own).copy_(outputs.get(operation.cut, own)),)
                 continue
             args, kwargs = _mapped(value_of, operation.arguments)
             if links is not None and operation.func.__name__ in _LINKS and args:

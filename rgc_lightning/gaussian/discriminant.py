@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rgc_lightning.devices import send
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian.summary import FeatureSummary, Rows, group_blocks
 from rgc_lightning.gaussian.tuning import brier_scores, search_ridge
 
@@ -53,7 +54,7 @@ def cholesky(covariance: Tensor, ridge: Tensor | float) -> Tensor:
     regularised.diagonal().add_(ridge)
     factor, failed = torch.linalg.cholesky_ex(regularised)
     if failed:
-        raise ValueError(f'The covariance is singular with ridge={ridge:g}. Pass a larger one, or ridge="auto".')
+        raise HeadInitError(f'The covariance is singular with ridge={ridge:g}. Pass a larger one, or ridge="auto".')
     return factor
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rgc_lightning.devices import float64_device, is_host, send
+from rgc_lightning.errors import HeadInitError
 
 _PANEL = 256
 MAX_FEATURES = 16_384
@@ -31,7 +32,7 @@ class ClassStatistics:
         if num_features < 1 or num_classes < 1:
             raise ValueError(f"Expected at least one feature and one class, got {num_features} and {num_classes}.")
         if num_features > MAX_FEATURES or num_features * num_classes > MAX_WEIGHTS:
-            raise ValueError(
+            raise HeadInitError(
                 f"A head with {num_features:,} features and {num_classes:,} classes is too wide for memory: the limit "
                 f"is {MAX_FEATURES:,} features and {MAX_WEIGHTS:,} weights. Pool or project the features first."
             )
@@ -177,8 +178,8 @@ class ClassStatistics:
     def _refuse(self, bad_rows: Tensor) -> None:
         out_of_range, non_finite = bad_rows.tolist()
         if out_of_range:
-            raise ValueError(f"{out_of_range} labels are out of range: expected 0 to {self.num_classes - 1}.")
+            raise HeadInitError(f"{out_of_range} labels are out of range: expected 0 to {self.num_classes - 1}.")
         if non_finite:
-            raise ValueError(
+            raise HeadInitError(
                 f"{non_finite} rows have NaN or infinite features. Check the inputs, the weights and the precision."
             )

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import is_within, layers_of
 from rgc_lightning.capture.loaders import Samples, length_of, private_batches
 from rgc_lightning.capture.ranks import Ranks
@@ -23,6 +22,7 @@ from rgc_lightning.capture.state import (
     pass_modes,
 )
 from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
 from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
 from rgc_lightning.tasks.task import Options, Reading, RunLength, Task

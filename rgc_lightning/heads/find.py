@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head, is_auxiliary, is_plain, is_within, layers_of, named_modules
 from rgc_lightning.capture.normalized import normalized_form
 from rgc_lightning.capture.trace import Counts, Step, Trace
 from rgc_lightning.devices import send
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.tasks import TASKS
 from rgc_lightning.tasks.detection.adapter import ADAPTERS, DetectorAdapter
 from rgc_lightning.tasks.task import Options, Reading, Response, StepTask, Task, Wiring
@@ -240,9 +240,9 @@ def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:
 
 
 def _share_an_owner(model: nn.Module, names: list[str]) -> bool:
-    """Return whether `names` lie in one timm or Hugging Face model, whose several heads make one prediction."""
+    """Return whether `names` lie in one library's model, whose several heads make one prediction."""
     return any(
-        (hasattr(module, "pretrained_cfg") or hasattr(module, "config_class"))
+        any(cls.__module__.startswith(("timm.", "torchvision.", "transformers.")) for cls in type(module).__mro__)
         and all(is_within(name, owner) for name in names)
         for owner, module in named_modules(model).items()
     )

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import check_model
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import device_of, isolated_randomness, preserved, training_norms
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.feature_pass import FeaturePass, Training, run_pass
 from rgc_lightning.heads.verify import verify
 from rgc_lightning.tasks.learned import learned_outputs
@@ -126,7 +126,7 @@ def _solve_and_verify(
         if choices:
             notes.append(f"{description}. With {' and '.join(choices)}, the features are not those of training.")
             warnings.warn(notes[-1], stacklevel=1)
-        elif factor and centre is not None and not found.tasks[name].head.row_norm:
+        elif factor and centre is not None:
             shift = 0.0 if found.tasks[name].head.bias is None else (1 - factor) * centre
             head, scale = solutions[name].head.scaled(factor, shift), factor * solutions[name].scale
             solutions[name] = replace(solutions[name], head=head, scale=scale)
@@ -176,11 +176,9 @@ def _solve(model: nn.Module, found: FeaturePass, training: Training, options: Op
         is_final = options.calibration == "auto" and not (training.will_train and task.wiring.backbone_trains)
         calibration = "predictive" if is_final else options.calibration
         solution = task.solve(Conditions(calibration, bool(found.statistics), references.get(name)))
-        if isinstance(solution, str) or options.overwrite:
-            return solution
-        learned = learned_outputs(head, old := head.read(), solution, task.is_softmax)
-        if not learned.any():
-            return solution
+        old = head.read()
+        if options.overwrite or not (learned := learned_outputs(head, old, solution, task.is_softmax)).any():
+            return solution.obstacle or solution
         if learned[solution.present].all() or (extended := task.extend(solution, old, learned)) is None:
             return f"It is trained already. {_OVERWRITE}"
         note = f"{int(learned.sum()):,} of its {len(learned):,} outputs are trained already, and keep their weights."

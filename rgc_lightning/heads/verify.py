@@ -13,18 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, pass_modes
 from rgc_lightning.capture.trace import Key, Trace
 from rgc_lightning.devices import send
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.heads.feature_pass import FeaturePass, Stream, Training
 from rgc_lightning.tasks.task import Options, Reading, Solution, Task
 
-# Outputs are tried at these multiples of their distance from the mean, to tell their ranking from their sharpness.
-_FACTORS = (1, 4, 1 / 4, 1 / 16)
+# Outputs are tried at these multiples of their distance from a centre, to tell their ranking from their sharpness.
+_FACTORS = (1, 4, 1 / 4, 1 / 16, 1 / 64, 0)
 
 
 class Gains(NamedTuple):
@@ -41,7 +41,7 @@ class Mismatch(NamedTuple):
     """How a head fails. If it is only too sharp, `factor` on its outputs' distance from `centre` mends that."""
 
     description: str
-    factor: float | None = None
+    factor: float = 0
     centre: Tensor | None = None
 
 
@@ -77,7 +77,7 @@ def verify(
         ]
         with nullcontext() if training.will_train else pass_modes(model, options.norm_stats == "auto", dropout=False):
             if training.own is None:
-                ranks.each(run_steps) if predicted or training.has_loss else None
+                ranks.each(run_steps if predicted or training.has_loss else lambda: None)
             else:
                 loader, step = training.own
                 try:
@@ -88,11 +88,12 @@ def verify(
                     return {}, [
                         f"The head is unchecked, because `training_step` cannot run yet ({type(error).__name__})."
                     ]
-            share, sharpness = 0.5 if is_chosen else 0.25, options.calibration == "auto"
-            checks = {
-                n: _check_loss(found.tasks[n], solutions[n].skill, predicted, real, share, sharpness, ranks)
-                for n in heads
-            }
+            checks = {}
+            for name, solution in solutions.items():
+                # Scaling down would change what the user asked for or the head has learned. A cosine has no scale.
+                check_sharpness = options.calibration == "auto" and solution.is_whole and not heads[name].row_norm
+                limits = solution.skill, 0.5 if is_chosen else 0.25, check_sharpness
+                checks[name] = _check_loss(found.tasks[name], predicted, real, *limits, ranks)
     return {name: mismatch for name, mismatch in checks.items() if mismatch}, []
 
 
@@ -115,9 +116,9 @@ def _written_outputs(heads: dict[str, Head], solved: dict[str, LinearHead], read
 
 def _check_loss(
     task: Task,
-    skill: float,
     predicted: list[tuple[Trace, dict[Key, Tensor]]],
     real: list[Trace],
+    skill: float,
     share_to_keep: float,
     check_sharpness: bool,
     ranks: Ranks,
@@ -126,16 +127,17 @@ def _check_loss(
 
     Args:
         task: The head's.
-        skill: The gain that the solve found on held-out rows. The pass's own batches were fitted, and show more.
         predicted: Steps of the pass, each with the written heads' outputs for it.
         real: Steps as training will run them.
+        skill: The gain that the solve found on held-out rows. The pass's own batches were fitted, and show more.
         share_to_keep: Of the predicted gain. Dropout takes some of it.
         check_sharpness: Whether a loss above that of constant outputs counts, or only how the outputs rank.
         ranks: Each has its own steps.
     """
     actual = [(trace, {key: call.outputs.detach() for key, call in trace.calls.items()}) for trace in real]
-    centre = _mean_output(task.head, (outputs for _, outputs in predicted or actual), ranks)
-    expected, found = (_gains(task, steps, centre, ranks) for steps in (predicted, actual))
+    mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), ranks)
+    centres = (0 * mean, mean) if task.is_softmax else (mean, 0 * mean)
+    expected, found = (_gains(task, steps, centres, ranks) for steps in (predicted, actual))
     if found is None:
         return None
     name = f"`{task.head.name}`"
@@ -147,11 +149,9 @@ def _check_loss(
             return Mismatch(
                 f"With the solved {name}, the training loss is {found.loss:.3g}, not the predicted {expected.loss:.3g}"
             )
-    if found.by_factor[1] < -2 * found.noise:
+    if check_sharpness and found.by_factor[1] < -2 * found.noise:
         description = f"With the solved {name}, the training loss is {found.loss:.3g}, above that of constant outputs"
-        factor = max(_FACTORS[2:], key=found.by_factor.__getitem__)
-        if check_sharpness:
-            return Mismatch(description, factor if found.by_factor[factor] > -0.01 else None, centre)
+        return Mismatch(description, max(_FACTORS[2:], key=found.by_factor.__getitem__), centres[0])
     return None
 
 
@@ -164,24 +164,27 @@ def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -
 
 
 @torch.no_grad()
-def _gains(task: Task, steps: list[tuple[Trace, dict[Key, Tensor]]], centre: Tensor, ranks: Ranks) -> Gains | None:
+def _gains(
+    task: Task, steps: list[tuple[Trace, dict[Key, Tensor]]], centres: tuple[Tensor, Tensor], ranks: Ranks
+) -> Gains | None:
+    """Return the gains about the first of two constant outputs, `centres`, beside the better of the two."""
     head, losses, samples = task.head, [], 0
     for trace, outputs in steps:
         own = {key: each for key, each in outputs.items() if key[0] in task.wiring.partners}
         if trace.loss is None or not own:
             continue
         samples += max(len(each) * min(4, head.by_position(each).shape[1]) for each in own.values())
-        middle = send(centre, head.device)
-        for factor, origin in [*((factor, middle) for factor in (*_FACTORS, 0)), (0, 0 * middle)]:
+        centre, other = (send(each, head.device) for each in centres)
+        for factor, origin in [*((factor, centre) for factor in _FACTORS), (0, other)]:
             moved = {
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))
                 for key, each in own.items()
             }
             losses.append(trace.loss_at(outputs | moved).float())
-    shares = ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 2).tolist() if losses else [], samples))
+    shares = ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))
     if not (batches := [batch for share, _ in shares for batch in share]):
         return None
-    *scaled, at_mean, at_zero = (sum(column) / len(batches) for column in zip(*batches, strict=True))
-    constant = at_zero if at_zero < at_mean else at_mean
+    *scaled, at_other = (sum(column) / len(batches) for column in zip(*batches, strict=True))
+    constant = at_other if at_other < scaled[-1] else scaled[-1]
     gains = {factor: (constant - loss) / (abs(constant) or 1) for factor, loss in zip(_FACTORS, scaled, strict=True)}
     return Gains(gains, scaled[0], 0.05 + sum(samples for _, samples in shares) ** -0.5)

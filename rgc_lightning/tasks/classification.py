@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.normalized import with_equal_norms
 from rgc_lightning.devices import send
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import Discriminant, Fit, absorb_bias, match_reference
 from rgc_lightning.gaussian.logistic import refine
@@ -81,13 +81,11 @@ class Classification(StepTask):
         return classes, strength
 
     @override
-    def solve(self, conditions: Conditions) -> Solution | str:
+    def solve(self, conditions: Conditions) -> Solution:
         model = self._model = Discriminant(self.summaries[0], self.options.priors, self.weighs_rows)
         present = model.counts > 0
         if not present.any():
             raise HeadInitError("No row is left to solve the head from: every label is ignored.")
-        if present.sum() == 1:
-            return f"The data has only class {int(present.nonzero())}, so there is nothing to tell apart."
         by_chance = float((model.counts / model.counts.sum()).square().sum())
         if (
             conditions.batch_statistics
@@ -130,6 +128,7 @@ class Classification(StepTask):
             absent_classes=tuple((~present).nonzero().flatten().tolist()),
             present=present if self.is_softmax else present[1:],
             descent=descent if self.is_softmax else descent.diff(dim=0),
+            obstacle="The data has only one class, so there is nothing to tell apart." if present.sum() == 1 else None,
             notes=(mixed,) if self.counts["mixed"] else (),
         )
 

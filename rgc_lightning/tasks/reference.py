@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head, is_within, layers_of, named_modules
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 
 _REMEDY = 'Pass reference=, the layer that the head replaced, or use calibration="auto".'

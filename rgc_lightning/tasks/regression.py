@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import absorb_bias
 from rgc_lightning.gaussian.least_squares import LeastSquares
@@ -45,7 +45,7 @@ class Regression(StepTask):
         return targets, (below < above).float()
 
     @override
-    def solve(self, conditions: Conditions) -> Solution | str:
+    def solve(self, conditions: Conditions) -> Solution:
         if self.counts["not finite"]:
             raise HeadInitError(f"The loss is NaN for {self.counts['not finite']} rows. Check their targets.")
         model = LeastSquares(self.summaries[0])

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.trace import Call, Counts, Trace
 from rgc_lightning.devices import send
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import Priors, Ridge
 
@@ -140,6 +140,7 @@ class Solution:
         present: Whether the data says anything about each output [K].
         descent: The direction [K, D] in which training from zero would first move the weights.
         is_whole: False if some outputs keep the weights that they had learned.
+        obstacle: Why `head` cannot be written whole, if it cannot.
     """
 
     head: LinearHead
@@ -153,6 +154,7 @@ class Solution:
     present: Tensor
     descent: Tensor
     is_whole: bool = True
+    obstacle: str | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -200,8 +202,8 @@ class Task(ABC):
         """Add a batch without waiting for the device. Its samples' `weights` [B] and `groups` [B] are on the CPU."""
 
     @abstractmethod
-    def solve(self, conditions: Conditions) -> Solution | str:
-        """Return the new head, or the reason to keep the present one."""
+    def solve(self, conditions: Conditions) -> Solution:
+        """Return the new head, or raise `HeadInitError` if the rows cannot give a right one."""
 
     def extend(self, solution: Solution, old: LinearHead, learned: Tensor) -> LinearHead | None:
         """Return a head that is `old` at the `learned` outputs [K] and solved at the others; None if there is none."""

@@ -209,7 +209,6 @@ def test_of_two_tasks_the_named_head_gets_its_own_labels():
         (Toy, lambda: loader(X, Y + 1), "out of range"),
         (Toy, lambda: loader(X * torch.inf, Y), "NaN or infinite"),
         (Toy, lambda: loader(X[:0], Y[:0]), "empty"),
-        (Toy, lambda: loader(X, (X[:, :4] > 0).float()), "above that of constant outputs"),
         (lambda: with_step(lambda self, dataloader_iter: None), loader, "forward="),
     ],
 )

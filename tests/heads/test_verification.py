@@ -100,13 +100,25 @@ def test_a_head_that_is_too_sharp_for_its_loss_is_scaled_down():
     assert module.step(module, X, shares) < F.mse_loss(shares.mean(0).expand_as(shares), shares)
 
 
+def test_a_head_that_would_raise_the_loss_at_any_scale_is_refused():
+    def step(module, inputs, labels):  # most rows ask for their class, but the rest weigh far more against it
+        losses = F.cross_entropy(module.fc(inputs), labels, reduction="none")
+        return 5 + losses.mean() - 3 * losses[::5].mean()
+
+    module = Stepping(step, fc=nn.Linear(8, 4))
+    before = snapshot(module)
+    with pytest.raises(HeadInitError, match="above that of constant outputs"):
+        start(module, *blobs(400, distance=5))
+    assert snapshot(module) == before
+
+
 def test_a_step_that_changes_after_the_pass_is_refused_and_nothing_is_written():
     def step(module, inputs, labels):
         return classify(module, inputs if module.fc.weight.norm() == norm else inputs.flip(1), labels)
 
     module = Stepping(step, fc=nn.Linear(8, 4))
     norm, before = module.fc.weight.norm(), snapshot(module)
-    with pytest.raises(HeadInitError, match="the training loss is .*, not the predicted"):
+    with pytest.raises(HeadInitError, match=r"the training loss is .*, not the predicted"):
         start(module, X, Y)
     assert snapshot(module) == before
 

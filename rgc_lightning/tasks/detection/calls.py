@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
-from rgc_lightning.capture.errors import StopStep
 from rgc_lightning.capture.state import patched_method
+from rgc_lightning.errors import StopStep
 
 
 class Stopped(NamedTuple):

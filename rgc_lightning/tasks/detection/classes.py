@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.positions import Grid, subsample
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import ClassStatistics, FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import solve
 from rgc_lightning.gaussian.tuning import BinaryCrossEntropy, Calibration, CrossEntropy, calibrate, search_ridge

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
 
 

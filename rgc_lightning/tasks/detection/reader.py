@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.errors import HeadInitError
 from rgc_lightning.capture.layers import Head, is_weight_average, is_within, named_modules
 from rgc_lightning.capture.positions import grid_of
 from rgc_lightning.capture.trace import Call, Step, hooked
+from rgc_lightning.errors import HeadInitError
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
 from rgc_lightning.tasks.detection.calls import Stopped, run_until
 from rgc_lightning.tasks.detection.classes import Detection, Predictions
