@@ -18,9 +18,8 @@ from matplotlib.figure import Figure
 from benchmarks.detection_source import pretrain
 from benchmarks.measuring import quiet_trainer, record, recorded
 from rgc_lightning import RGCHeadInit
-from rgc_lightning.compare.arms import ARMS, TITLES
+from rgc_lightning.compare.arms import ARMS
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
-from rgc_lightning.runs.settings import nest
 from rgc_lightning.training.curve import SECONDS, ValidationCurve
 
 PLOT = Path(__file__).parents[1] / "docs/images/detection.png"
@@ -77,7 +76,7 @@ def train(data, cell, arm, lr, scored_steps, **rgc):
     """Return a run's mAP@0.5 on the test split against steps and seconds, and its last on the validation split."""
     L.seed_everything(0, verbose=False)
     steps = scored_steps[-1]
-    model, curve = ObjectDetector(**cell.model, lr=lr, **nest(ARMS[arm])["model"]), ValidationCurve()
+    model, curve = ObjectDetector(**cell.model, lr=lr, head_lr_multiplier=ARMS[arm].grid[0][1]), ValidationCurve()
     images = SwappedSplits(data / "bccd", image_size=cell.image_size, batch_size=BATCH)
     trainer = quiet_trainer(
         callbacks=[curve, ScoreAt(scored_steps), *([RGCHeadInit(**rgc)] if arm == "rgc" else [])],
@@ -122,7 +121,8 @@ def print_rows(title, runs):
             (f"{at:.0f} s" for at, score in zip(run["seconds"], run["test"], strict=True) if score >= target), "never"
         )
         ends = [f"{each['test'][-1]:.3f} in {each['seconds'][-1]:.0f} s" for each in (run, short)]
-        print(f"| {title} | {TITLES[arm]} | {run['lr']:g} | {run['test'][0]:.3f} | {ends[0]} | {reached} | {ends[1]} |")
+        start = f"{ARMS[arm].title} | {run['lr']:g} | {run['test'][0]:.3f}"
+        print(f"| {title} | {start} | {ends[0]} | {reached} | {ends[1]} |")
 
 
 def plot(cells):
@@ -132,8 +132,8 @@ def plot(cells):
     for name, runs in cells.items():
         axes = panels[name]
         for arm, (run, short) in runs.items():
-            axes.plot(run["seconds"], run["test"], ".-", color=COLOURS[arm], label=TITLES[arm])
-            label = f"{TITLES[arm]}, end of a run of a quarter of the steps"
+            axes.plot(run["seconds"], run["test"], ".-", color=COLOURS[arm], label=ARMS[arm].title)
+            label = f"{ARMS[arm].title}, end of a run of a quarter of the steps"
             axes.plot(short["seconds"][-1], short["test"][-1], "D", color=COLOURS[arm], mfc="white", label=label)
         axes.set(title=CELLS[name].title, xlabel="Seconds, the feature pass included", ylabel="Test mAP@0.5")
         axes.set(xlim=(0, None), ylim=(0, 1))

@@ -3,7 +3,6 @@ model:
   class_path: rgc_lightning.detection.ObjectDetector
   init_args:
     architecture: fcos
-    lr: 0.0001
 data:
   class_path: rgc_lightning.detection.DetectionDataModule
   init_args:

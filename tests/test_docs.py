@@ -89,7 +89,7 @@ def run_line(line, monkeypatch):
         case [] | ["make" | "pip" | "export" | ".ci/run", *_]:
             pass
         case ["rgc-lightning", "dashboard", *_]:
-            pass  # it needs a server; tests/compare builds the same workspace
+            pass  # it needs a server; tests/compare runs it against a stand-in
         case ["rgc-lightning", *args]:
             shutil.rmtree("study", ignore_errors=True)
             main([*args, *shrinking_flags(args)])

@@ -12,6 +12,7 @@ import yaml
 
 from rgc_lightning.cli.arguments import parse
 from rgc_lightning.cli.startup import import_libraries
+from rgc_lightning.compare.arms import ARMS
 from rgc_lightning.runs.schema import Classes
 
 _DEBUG = "RGC_LIGHTNING_DEBUG"
@@ -68,17 +69,18 @@ def _compare(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command, epilog="Every option of `rgc-lightning fit` applies too, and to all arms alike.")
     add = parser.add_argument
     add("--output", type=Path, help="the study's folder; give it again to continue. Default: a new one")
-    add("--seeds", type=int, nargs="+", help="the seeds to run; default: 0 1 2, and 0 1 for the demo")
-    add("--lrs", type=float, nargs="+", help="learning rates to choose from for each arm")
-    add("--arms", nargs="+", choices=["rand", "rgc", "paper", "probe"], help="more arms")
+    add("--seeds", type=int, nargs="+", help="the seeds to run; default: 0 1 2 3 4")
+    add("--lrs", type=float, nargs="+", help="learning rates for each arm to try, in place of its three settings")
+    add("--arms", nargs="+", choices=list(ARMS), help="more arms")
     words = [part for before, arg in zip(["", *args], args, strict=False) for part in _split_list(before, arg)]
     options, fit_args = parser.parse_known_args(words)
     if command == "demo" and any(arg.startswith("--data.root") for arg in fit_args):
         raise ValueError("The demo runs on its own sample. For your data, use `rgc-lightning compare`.")
     settings = parse("fit", fit_args, classes, {"data.root": "the sample"} if command == "demo" else {})
-    from rgc_lightning import compare
+    from rgc_lightning.compare.demo import demo
+    from rgc_lightning.compare.study import compare
 
-    getattr(compare, command)(settings, **vars(options), **classes)
+    (demo if command == "demo" else compare)(settings, **vars(options), **classes)
 
 
 def _split_list(before: str, arg: str) -> list[str]:
@@ -93,13 +95,13 @@ def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command)
     add = parser.add_argument
     add("--wandb", dest="project", metavar="[ENTITY/]PROJECT", help="default: rgc-lightning, under your own entity")
-    add("--detection", action="store_true", help="plot a detector's mAP in place of accuracy")
+    add("--study", type=Path, metavar="FOLDER", help="show only this study; default: all, each apart from the others")
+    add("--detection", action="store_true", help="without --study, plot a detector's mAP in place of accuracy")
     options = vars(parser.parse_args(args))
     import_libraries(announce=False)
     from rgc_lightning.compare.dashboard import save_dashboard
-    from rgc_lightning.compare.measures import ACCURACY, MAP
 
-    print(save_dashboard(options.get("project"), MAP if "detection" in options else ACCURACY))
+    print(save_dashboard(**options))
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str], Classes], None]]] = {

@@ -1,6 +1,1 @@
-"""RAND against RGC on the same data, split, batches and seeds."""
-
-from rgc_lightning.compare.demo import demo
-from rgc_lightning.compare.study import compare
-
-__all__ = ["compare", "demo"]
+"""Studies: RAND against RGC on the same data, split, batches and seeds. `arms` imports without torch."""

@@ -1,6 +1,5 @@
 """`demo`: a study on the bundled sample."""
 
-from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from rgc_lightning.runs.settings import DEFAULT_ROOT, Settings
 
 _SETTINGS = {
     "data.image_size": 64,
-    "data.batch_size": 32,
+    "data.batch_size": 25,
     "data.min_crop_area": 0.8,
-    "trainer.max_epochs": 2,
-    "trainer.val_check_interval": 0.25,
+    "trainer.max_epochs": 1,
+    "trainer.val_check_interval": 0.5,
     "trainer.enable_progress_bar": False,
 }
 
@@ -34,8 +33,8 @@ def unpack_sample(folder: Path) -> None:
                     Image.fromarray(image).save(path)
 
 
-def demo(settings: Settings, output: Path | None = None, seeds: Sequence[int] | None = None, **study: Any) -> Path:
+def demo(settings: Settings, output: Path | None = None, **study: Any) -> Path:
     """Run `compare` on 1,000 training and 1,000 validation images of Fashion-MNIST."""
     output = output or new_folder(Path(DEFAULT_ROOT), "demo")
     unpack_sample(output / "fashion-mnist")
-    return compare(_SETTINGS | settings | {"data.root": output / "fashion-mnist"}, output, seeds or (0, 1), **study)
+    return compare(_SETTINGS | settings | {"data.root": output / "fashion-mnist"}, output, **study)

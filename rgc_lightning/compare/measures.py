@@ -1,33 +1,59 @@
 """What a study of each kind of model is judged by."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from rgc_lightning.detection import ObjectDetector
 from rgc_lightning.detection.evaluation import DETECTIONS
+from rgc_lightning.detection.metrics import mean_average_precision
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune.evaluation import WORST_MISTAKES
+
+# From an evaluation's outcomes to a score for each image, or for each block of images. Their spread shows how much
+# the metric owes to the choice of validation images.
+ImageScores = Callable[[Sequence[Any]], list[float]]
+_BLOCKS = 10
 
 
 class Measure(NamedTuple):
     score: str  # the metric that ranks the arms
     noun: str  # what a sentence calls it
     curves: dict[str, str]  # the title of each metric that is plotted
-    arms: tuple[str, ...]  # that apply to this kind of model
+    image_scores: ImageScores
     gallery: tuple[str, str]  # the key and the title of the images in W&B
+    arms: tuple[str, ...] = ("rand", "rgc")  # that always run
+    optional_arms: tuple[str, ...] = ()
+    sign: int = 1  # -1 if lower is better
+    is_share: bool = True  # from 0 to 1, and shown in per cent
+
+    def format(self, value: float) -> str:
+        return f"{100 * value:.1f}" if self.is_share else f"{value:.3g}"
+
+
+def jackknife(metric: Callable[[Sequence[Any]], float]) -> ImageScores:
+    """Return the image scores for a `metric` that is no mean over images: the jackknife's pseudo-values of blocks."""
+
+    def pseudo_values(outcomes: Sequence[Any]) -> list[float]:
+        blocks, whole = min(_BLOCKS, len(outcomes)), metric(outcomes)
+        rests = ([each for at, each in enumerate(outcomes) if at % blocks != block] for block in range(blocks))
+        return [blocks * whole - (blocks - 1) * metric(rest) for rest in rests if rest]
+
+    return pseudo_values
 
 
 ACCURACY = Measure(
     ImageClassifier.score,
     "accuracy",
     {ImageClassifier.score: "Validation accuracy", "val/loss": "Validation loss"},
-    ("rand", "rgc", "paper", "probe"),
+    lambda outcomes: [int(each.label == each.predicted) for each in outcomes],
     (WORST_MISTAKES, "Worst mistakes"),
+    optional_arms=("paper", "probe"),
 )
 MAP = Measure(
     ObjectDetector.score,
     "mAP@0.5",
     {ObjectDetector.score: "Validation mAP@0.5", "val/map": "Validation mAP@0.5:0.95"},
-    ("rand", "rgc"),
+    jackknife(lambda outcomes: mean_average_precision([each.result for each in outcomes])["map_50"]),
     (DETECTIONS, "Detections"),
 )
 MEASURES = {measure.score: measure for measure in (ACCURACY, MAP)}

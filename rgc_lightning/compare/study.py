@@ -1,102 +1,136 @@
-"""Run the arms of a study, or those that an interrupted one still lacks."""
+"""Run the arms of a study, or the runs that an interrupted one still lacks."""
 
 import contextlib
+import csv
 import gc
 import io
+import json
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rgc_lightning.compare.arms import ARMS, BASELINE, TITLES, arm_name
+from rgc_lightning.callback import RGCHeadInit
+from rgc_lightning.compare.arms import ARMS, LR, MULTIPLIER, Trial, list_trials
 from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.measures import MEASURES
-from rgc_lightning.compare.record import check_record, new_record, read_record, write_record
-from rgc_lightning.compare.report import terminal_table, write_report
-from rgc_lightning.compare.results import ArmRuns, Curve, summarise
+from rgc_lightning.compare.record import Record
+from rgc_lightning.compare.report import Report
+from rgc_lightning.compare.results import ArmRuns, Curve
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.output.console import say
-from rgc_lightning.runs.folder import new_folder, read_metrics, score_of
+from rgc_lightning.runs.folder import new_folder, read_metrics, score_of, write_text
 from rgc_lightning.runs.run import Run
 from rgc_lightning.runs.settings import Settings
 from rgc_lightning.runs.tracking import project_of
+
+DEFAULT_SEEDS = 5  # with fewer, Student's t is so wide that a lead of 5 points on 1,000 images is often missed
+_LEGACY_SEEDS = 3
+_IMAGE_SCORES = "image_scores.json"
 
 
 def compare(
     settings: Settings,
     output: Path | None = None,
-    seeds: Sequence[int] | None = None,
+    seeds: Sequence[int] = (),
     lrs: Sequence[float] = (),
     arms: Sequence[str] = (),
     **classes: Any,
 ) -> Path:
-    """Train each arm with each seed, print the table, and return the path of report.html.
+    """Tune each arm on the first seed, train it with every seed, print the verdict, and return report.html's path.
 
     Args:
-        settings: Those of `fit`, for all arms alike.
-        output: The study's folder. Runs that it already holds are not repeated.
-        seeds: By default three, from `--seed_everything` on.
-        lrs: Each arm tries all of these on the first seed, and goes on with its best on the validation split.
-        arms: Any of "paper" and "probe", beside "rand" and "rgc". They are for classifiers.
+        settings: Those of `fit`, for all arms alike. A learning rate or a head multiplier among them is not tuned.
+        output: The study's folder. A study that is there is continued, with the arms that it began with.
+        seeds: By default those of the study so far, or five from "seed_everything" on.
+        lrs: Learning rates for each arm to try, in place of its own three settings.
+        arms: More arms than those that always run.
         **classes: `model_class` and `datamodule_class`, as for `Run`.
     """
     study = _Study(settings, output, arms, classes)
-    seeds = list(dict.fromkeys(seeds or [study.settings["seed_everything"] + offset for offset in range(3)]))
-    candidates: list[float | None] = list(lrs) or [None]
-    results = []
-    for arm in dict.fromkeys([BASELINE, "rgc", *arms]):
-        tried = {lr: study.curve(arm, lr, seeds[0]) for lr in candidates}
-        best = max(tried, key=lambda lr: tried[lr][-1][study.measure.score])
-        results.append(ArmRuns(arm, best, {seed: study.curve(arm, best, seed) for seed in seeds}))
+    record, first = study.record, study.settings["seed_everything"]
+    record.seeds, record.lrs = list(dict.fromkeys(seeds)) or record.seeds, list(lrs) or record.lrs
+    record.write(study.folder)
+    seeds = record.seeds or range(first, first + (_LEGACY_SEEDS if record.is_legacy else DEFAULT_SEEDS))
 
-    summaries = summarise(results, study.measure)
-    report = write_report(study.folder, results, summaries, study.measure, study.settings)
-    if study.project:
-        log_results(study.project, study.folder, study.id, study.group, summaries)
-    say(f"\n{terminal_table(summaries, study.measure)}\n\nReport: {report}")
-    return report
+    results = [study.tune(arm, seeds[0]) for arm in record.arms]
+    for seed in seeds:  # the arms take turns, so that a machine that slows down does not count against one of them
+        for runs in results:
+            runs.curves[seed], scores = study.train(runs.arm, runs.trial, seed)
+            runs.image_scores.append(scores)
+    record.chosen = [runs.trial.name for runs in results]
+    record.write(study.folder)
+
+    report = Report(results, study.measure, study.count_images(results[0].trial, seeds[0]))
+    page = report.write(study.folder, study.settings)
+    if project := project_of(settings):
+        log_results(project, study.folder, record.id, study.group, report)
+        say(f"For its W&B workspace, run: rgc-lightning dashboard --wandb {project} --study {study.folder}")
+    say(f"\n{report}\n\nReport: {page}")
+    return page
 
 
 class _Study:
     def __init__(self, given: Settings, folder: Path | None, arms: Sequence[str], classes: dict[str, Any]) -> None:
-        record = read_record(folder) if folder else None
-        # `fit` gives RGC no epochs on a frozen backbone, but every arm needs the same length.
+        record = Record.read(folder) if folder else None
         self._given = {"trainer.enable_checkpointing": False, **(record.defaults if record else {}), **given}
         self._classes, self._is_warm = classes, False
+        # `fit` gives RGC no epochs on a frozen backbone. All arms get the length that a random head needs.
         common = Run(self._given | {"init": "rand", "wandb": None}, folder=Path(), **classes)
         self._given["trainer.max_epochs"] = common.settings["trainer.max_epochs"]
-        self.settings, self.project = common.settings, project_of(given)
-        self.measure = MEASURES[score_of(common.model)]
-        if unsuited := [arm for arm in arms if arm not in self.measure.arms]:
-            raise ValueError(f"{type(common.model).__name__} has no arm {unsuited[0]!r}. Leave out --arms.")
         _check_comparable(common, given)
-        self.folder = folder or new_folder(Path(self.settings["trainer.default_root_dir"]), "compare")
-        if record:
-            check_record(record, common, self.folder)
+        self.settings, self.measure = common.settings, MEASURES[score_of(common.model)]
+        if unsuited := [arm for arm in arms if arm not in self.measure.arms + self.measure.optional_arms]:
+            raise ValueError(f"{type(common.model).__name__} has no arm {unsuited[0]!r}. Leave out --arms.")
+        if record and folder:
+            record.check(common, folder)
         else:
-            write_record(self.folder, record := new_record(common))
-        self.id, self.group = record.id, self.settings["group"] or record.id
+            record = Record.begin(common, self._warm_up() if given.get(LR) is None else None)
+            record.add_arms(self.measure.arms)
+        record.add_arms(arms)
+        self.record, self.group = record, self.settings["group"] or record.id
+        self.folder = folder or new_folder(Path(self.settings["trainer.default_root_dir"]), "compare")
 
-    def curve(self, arm: str, lr: float | None, seed: int) -> Curve:
-        """Return a run's validations, training it unless it has finished before."""
-        name = arm_name(arm, lr)
-        folder = self.folder / "runs" / f"{name}-seed{seed}"
-        if "final" not in read_metrics(folder):
-            settings = self._given | ARMS[arm] | {"seed_everything": seed, "arm": name, "group": self.group}
-            settings |= {} if lr is None else {"model.lr": lr}
-            say(f"\n{TITLES[arm]}, seed {seed}" + ("" if lr is None else f", learning rate {lr:g}"))
-            self._warm_up(settings)
+    def tune(self, name: str, seed: int) -> ArmRuns:
+        """Train each trial of an arm with one seed, and return the arm with its best trial and no curves yet."""
+        arm, measure = self.record.arms[name], self.measure
+        trials = list_trials(name, arm, self.record.default_lr, self.record.lrs)
+        tried = {trial: self.train(name, trial, seed)[0][-1][measure.score] for trial in trials}
+        best = max(trials, key=lambda trial: (not math.isnan(tried[trial]), measure.sign * tried[trial]))
+        return ArmRuns(name, arm.title, best, tried, {}, [])
+
+    def train(self, name: str, trial: Trial, seed: int) -> tuple[Curve, list[float]]:
+        """Return a run's validations and image scores, training it unless it has finished before."""
+        arm, folder = self.record.arms[name], self._folder_of(trial, seed)
+        scores = folder / _IMAGE_SCORES
+        if "final" not in read_metrics(folder) or not (scores.exists() or self.record.is_legacy):
+            settings = self._given | arm.settings | {"seed_everything": seed, "arm": trial.name, "group": self.group}
+            settings |= {MULTIPLIER: trial.multiplier} | ({} if trial.lr is None else {LR: trial.lr})
+            if not self._is_warm:
+                self._warm_up()
+            say(f"\n{arm.title}, seed {seed}")
             gc.collect()  # earlier runs hold their models and images in reference cycles, on the GPU too
-            Run(settings, folder=folder, **self._classes).execute()
-        return read_metrics(folder)["curve"]
+            run = Run(settings, folder=folder, study=self.record.id, **self._classes)
+            run.execute()
+            write_text(scores, json.dumps(self.measure.image_scores(run.evaluation.outcomes) if run.evaluation else []))
+        return read_metrics(folder)["curve"], json.loads(scores.read_text()) if scores.exists() else []
 
-    def _warm_up(self, settings: Settings) -> None:
-        """Take one untimed step, or the first arm's clock would pay for loading and compiling the kernels."""
-        if not self._is_warm:
-            quiet = {"trainer.fast_dev_run": True, "trainer.enable_progress_bar": False, "wandb": None}
-            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-                Run(settings | quiet, folder=Path(folder), **self._classes).execute()
+    def count_images(self, trial: Trial, seed: int) -> int:
+        with (self._folder_of(trial, seed) / "split.csv").open(newline="", encoding="utf-8", errors="replace") as file:
+            return sum(row["split"] == "val" for row in csv.DictReader(file))
+
+    def _folder_of(self, trial: Trial, seed: int) -> Path:
+        return self.folder / "runs" / f"{trial.name}-seed{seed}"
+
+    def _warm_up(self) -> float:
+        """Take one untimed step, so that no arm pays for loading the kernels. Return the learning rate that it had."""
+        quiet = {"trainer.fast_dev_run": True, "trainer.enable_progress_bar": False, "wandb": None}
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            run = Run(self._given | ARMS["rgc"].settings | quiet, folder=Path(folder), **self._classes)
+            run.execute()
         self._is_warm = True
+        return run.model.hparams["lr"]
 
 
 def _check_comparable(run: Run, given: Settings) -> None:
@@ -105,5 +139,7 @@ def _check_comparable(run: Run, given: Settings) -> None:
         raise ValueError(f"A study needs image files, which {type(data).__name__} does not list.")
     if given.get("ckpt_path") or trainer.world_size > 1 or not trainer.num_sanity_val_steps:
         raise ValueError("A study's runs start afresh, on one device, with a validation before the first step.")
+    if any(isinstance(callback, RGCHeadInit) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        raise ValueError("RGCHeadInit in --trainer.callbacks would solve RAND's head too. Use the --rgc.* flags.")
     if not trainer.limit_val_batches or not (data.val_fraction or any(s.split == "val" for s in data.listing.samples)):
         raise ValueError("A study needs validation images, and these settings leave none.")

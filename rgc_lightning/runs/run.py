@@ -19,6 +19,7 @@ from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
 from rgc_lightning.runs import tracking
+from rgc_lightning.runs.random_head import RandomHead
 from rgc_lightning.runs.resume import Origin
 from rgc_lightning.runs.schema import create_parser, settings_of
 from rgc_lightning.runs.settings import DEFAULT_ROOT, flatten, nest, preset
@@ -37,6 +38,7 @@ class Run:
             the "preset", then from the checkpoint at "ckpt_path", then from the defaults.
         command: "fit", "validate" or "test".
         folder: By default a new one under "trainer.default_root_dir", or that of the run that is resumed.
+        study: What keeps runs apart in W&B. By default the data's root.
         **classes: `model_class` and `datamodule_class`, for a section that names no class.
 
     Attributes:
@@ -44,7 +46,12 @@ class Run:
     """
 
     def __init__(
-        self, settings: Mapping[str, Any], command: str = "fit", folder: Path | None = None, **classes: Any
+        self,
+        settings: Mapping[str, Any],
+        command: str = "fit",
+        folder: Path | None = None,
+        study: str | None = None,
+        **classes: Any,
     ) -> None:
         given = flatten(settings)
         given = preset(given.get("preset")) | given
@@ -52,6 +59,7 @@ class Run:
             if given.get(key):
                 given[key] = str(Path(given[key]).expanduser().absolute())
         self.command, self._folder, self._origin = command, folder, Origin(given, command, classes)
+        self._study = study
         given = self._origin.apply(given) | {"ckpt_path": None}  # so that config.yaml starts the run afresh
         parser = create_parser(given, classes)
         self.settings = settings_of(parser, parser.parse_object(nest(given)))
@@ -139,7 +147,8 @@ class Run:
             solves = self.settings["init"] == "rgc" and not any(isinstance(each, RGCHeadInit) for each in callbacks)
             saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             writer = folders.RunFolder(self.folder, self.curve, {"id": self.id, "settings": nest(self.settings)}, saves)
-            callbacks = [self.curve, *([self._built.rgc] if solves else []), *callbacks, writer]
+            start = [self._built.rgc] if solves else [RandomHead()] if self.settings["init"] == "rand" else []
+            callbacks = [self.curve, *start, *callbacks, writer]
         else:
             callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
         has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
@@ -152,7 +161,7 @@ class Run:
         if project := tracking.project_of(self.settings):
             arm = (self.settings["arm"] or self.settings["init"]) if self.command == "fit" else self.command
             labels = {"name": self.folder.name, "group": self.settings["group"], "job_type": self.command}
-            config = nest(self.settings) | {"arm": arm}
+            config = nest(self.settings) | {"study": self._study or self.settings.get("data.root"), "arm": arm}
             loggers.append(tracking.create_logger(project, self.folder, self.id, config=config, **labels))
         return loggers
 

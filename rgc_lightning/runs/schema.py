@@ -58,7 +58,10 @@ def create_parser(
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed, or true for a random one.")
     parser.add_argument("--ckpt_path", type=str | None, help='A checkpoint, a run\'s folder, "last" or "best".')
     parser.add_argument(
-        "--init", type=Literal["rgc", "rand"], default="rgc", help="Start the head from rgc, or rand for random."
+        "--init",
+        type=Literal["rgc", "rand", "model"],
+        default="rgc",
+        help="How the head starts: rgc solves it, rand is random, and model leaves it as the model built it.",
     )
     parser.add_argument(
         "--wandb",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from rgc_lightning.cli import main
 from rgc_lightning.gated_softmax.classifier import GatedSoftmaxClassifier
@@ -42,6 +43,20 @@ def test_a_released_study_is_reported_without_training_again(released):
     main(["compare", *settings, "--seeds", "0", "--output", "study"])
     assert rows("study/summary.csv") == summary
     assert [metrics(folder) for folder in sorted(study.glob("runs/*"))] == finished
+
+
+def test_a_released_study_goes_on_with_its_own_arms(released):
+    before = metrics(Path("study/runs/rand-seed0"))["curve"]
+    shutil.rmtree("study/runs/rand-seed0")
+    settings = ["--config", "study/runs/rgc-seed0/config.yaml", "--data.root", "photos", "--output", "study"]
+    for _ in range(2):  # the first time rewrites study.json
+        main(["compare", *settings])
+        names = sorted(path.name for path in Path("study/runs").iterdir())
+        assert names == [f"{arm}-seed{seed}" for arm in ("rand", "rgc") for seed in range(3)]
+    again = metrics(Path("study/runs/rand-seed0"))["curve"]
+    assert [point["val/loss"] for point in again] == pytest.approx([point["val/loss"] for point in before], abs=1e-4)
+    assert yaml.safe_load(Path("study/runs/rand-seed2/config.yaml").read_text())["model"]["head_lr_multiplier"] == 10
+    assert float(rows("study/verdict.csv")[0]["lead_high"]) > 0
 
 
 def unpack(name):

@@ -29,6 +29,18 @@ def test_a_preset_lies_under_the_other_settings():
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("flags", [[], ["--model.ema", "0.9"]])
+def test_a_random_head_has_the_scale_of_nn_linear(flags):
+    def start(init):
+        folder = fit(photos("data"), "--model.backbone", "test_efficientnet", "--init", init, *flags, epochs=0)
+        return torch.load(folder / "last.ckpt", weights_only=True)["state_dict"]
+
+    ours, timms, head = start("rand"), start("model"), "network.classifier.weight"
+    bound = ours[head].shape[1] ** -0.5
+    assert 0.9 * bound < ours[head].abs().max() <= bound < timms[head].abs().max() / 5
+    assert all(torch.equal(ours[name], timms[name]) for name in ours if "classifier" not in name)
+
+
 def test_predict_and_export_read_the_checkpoint_once(monkeypatch):
     folder, read, load = fit(photos("data"), epochs=0), [], torch.load
     monkeypatch.setattr(torch, "load", lambda path, **options: read.append(path) or load(path, **options))
@@ -46,9 +58,34 @@ def test_predict_takes_the_trainers_names_for_devices(capsys):
     assert "accelerator='abacus'" in error_of(capsys, *predict, "abacus")
 
 
-def test_precision_is_chosen_for_the_gpu_that_the_trainer_will_use(monkeypatch):
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Let Lightning count two GPUs. Nothing may touch them."""
     monkeypatch.setattr("lightning.pytorch.accelerators.cuda.num_cuda_devices", lambda: 2)
     monkeypatch.setattr("lightning.fabric.accelerators.cuda.num_cuda_devices", lambda: 2)
+
+
+def test_predict_moves_the_model_to_the_gpu_that_is_named(two_gpus, monkeypatch):
+    fit(photos("data"), epochs=0)
+    asked = []
+    monkeypatch.setattr(ImageClassifier, "to", lambda self, device: asked.append(device) or self)
+    main(
+        [
+            "predict",
+            "--ckpt_path",
+            "best",
+            "--data.root",
+            "data",
+            "--trainer.accelerator",
+            "gpu",
+            "--trainer.devices",
+            "[1]",
+        ]
+    )
+    assert asked == [torch.device("cuda", 1)]
+
+
+def test_precision_is_chosen_for_the_gpu_that_the_trainer_will_use(two_gpus, monkeypatch):
     monkeypatch.setattr(ImageClassifier, "best_precision", lambda self, device: ["32-true", "64-true"][device.index])
     settings = {"data.root": photos("data", each=2), "trainer.accelerator": "gpu", "trainer.devices": [1]}
     trainer = Run(settings).trainer
