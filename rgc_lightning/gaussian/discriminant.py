@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rgc_lightning.devices import send
+from rgc_lightning.devices import is_host, send
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian.summary import FeatureSummary, Rows, group_blocks
 from rgc_lightning.gaussian.tuning import brier_scores, search_ridge
@@ -16,6 +16,7 @@ Priors = Literal["empirical", "uniform"]
 
 # Training rows resemble each other more than new ones do, which flatters a small ridge.
 _STANDARD_ERRORS = 2
+_WIDE = 1024  # features
 
 
 class LinearHead(NamedTuple):
@@ -65,7 +66,7 @@ def solve(means: Tensor, covariance: Tensor, ridge: Tensor | float) -> LinearHea
 
 
 def whitening(covariance: Tensor, *vectors: Tensor, many: bool) -> Callable[[float], list[Tensor]]:
-    """Return a function from a ridge to `vectors` [N, D] whitened by `covariance` + ridge I.
+    """Return a function from a ridge to `vectors` [N, D] whitened by `covariance` + ridge I, until its next call.
 
     For `many` ridges one eigendecomposition serves all. For one, a Cholesky factor is several times cheaper.
     """
@@ -78,7 +79,8 @@ def whitening(covariance: Tensor, *vectors: Tensor, many: bool) -> Callable[[flo
         return by_cholesky
     variances, axes = torch.linalg.eigh(covariance)
     turned = [each @ axes for each in vectors]
-    return lambda ridge: [each * (variances.clamp(min=0) + ridge).rsqrt() for each in turned]
+    pairs = [(each, torch.empty_like(each)) for each in turned]  # new memory would cost more than the product
+    return lambda ridge: [torch.mul(each, (variances.clamp(min=0) + ridge).rsqrt(), out=out) for each, out in pairs]
 
 
 def held_out_logits(residuals: Tensor, labels: Tensor, means: Tensor, counts: Tensor) -> Tensor:
@@ -93,12 +95,12 @@ def held_out_logits(residuals: Tensor, labels: Tensor, means: Tensor, counts: Te
         means: The class means [K, D].
         counts: Rows of each class in the whole fit [K].
     """
+    gram, along_means, means = (residuals @ residuals.mT).double(), (residuals @ means.T).double(), means.double()
     own = labels[:, None].expand(-1, labels.shape[1], -1)
     is_classmate = (own == own.mT).to(means.dtype)
     left = (counts[labels][..., None] - is_classmate.sum(2, keepdim=True)).clamp(min=1)
     moves = means.new_zeros(*labels.shape, len(means)).scatter_(2, labels[..., None], 1 / left)
 
-    gram, along_means = residuals @ residuals.mT, residuals @ means.T
     along_rows, along_moved = gram + along_means.gather(2, own), along_means - gram @ moves
     # The scatter loses U' (I + is_classmate / left) U, for the residuals U. This is the middle factor's inverse.
     inverse = torch.eye(labels.shape[1], device=labels.device) - is_classmate / (left + is_classmate.sum(2, True))
@@ -161,8 +163,11 @@ class Discriminant:
             return Fit(solve(self.means, self.covariance, ridge), ridge, None)
 
         rows, scored = self.sample.at(send(order, device)), send(scored, device)
-        vectors = rows.features.sub_(self.means[rows.targets]), self.means - self.centre
-        whiten, sizes = whitening(self.covariance, *vectors, many=ridge == "auto"), [each.numel() for each in blocks]
+        matrices = [self.covariance, rows.features.sub_(self.means[rows.targets]), self.means - self.centre]
+        # On a CPU the search is most of a wide solve. With rows to spare it is well conditioned, and float32 is enough.
+        if ridge == "auto" and is_host(device) and _WIDE <= len(self.centre) <= self.counts.sum() / 2:
+            matrices = [each.float() for each in matrices]
+        whiten, sizes = whitening(*matrices, many=ridge == "auto"), [each.numel() for each in blocks]
         judged = rows._replace(features=rows.targets).at(scored)
 
         def logits_at(ridge: float) -> Tensor:

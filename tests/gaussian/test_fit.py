@@ -97,6 +97,16 @@ def test_the_default_head_does_not_depend_on_the_features_units():
     torch.testing.assert_close(fit(moved, labels).head.logits(moved), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_wide_search_in_float32_gives_the_head_of_float64(monkeypatch):
+    features, labels = blobs(600, 200, distance=0.1)
+    features = (features * torch.logspace(-2, 0, 200) @ torch.randn(200, 200)).relu()
+    exact = fit(features, labels)
+    monkeypatch.setattr("rgc_lightning.gaussian.discriminant._WIDE", 200)
+    rounded = fit(features, labels)
+    assert rounded.scale != exact.scale
+    torch.testing.assert_close(rounded.head, exact.head, rtol=0, atol=1e-5)
+
+
 def test_the_chosen_ridge_follows_the_data_and_the_estimate_is_honest():
     (few, few_labels), unseen = blobs(80, 200, distance=0.2), blobs(4000, 200, distance=0.2, seed=1)
     scarce = fit(few, few_labels)
