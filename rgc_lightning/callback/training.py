@@ -13,7 +13,7 @@ from lightning_utilities import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
-from rgc_lightning.capture.layers import values_for_copies
+from rgc_lightning.capture.layers import change_with_copies
 from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
@@ -59,7 +59,7 @@ def solve_in_trainer(
         report, values = solve_heads(
             module, lambda: _describe(trainer, module, options, dataloader, prepare), options, ranks
         )
-    return report, Change(values | values_for_copies(module, callbacks, values))
+    return report, change_with_copies(module, callbacks, values)
 
 
 def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from rgc_lightning.capture.state import Change
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
+from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 
 _TOLERANCE = 0.02  # of the sum of an output's terms' magnitudes: a few roundings in bfloat16
 
@@ -155,15 +157,16 @@ class Head:
         return {self.weight: weight.reshape(self.weight.shape)}
 
 
-def values_for_copies(model: nn.Module, holders: Iterable[Any], values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-    """Return `values` for the same tensors in each copy of the model or of its head, such as an EMA or SWA average.
+def change_with_copies(model: nn.Module, holders: Iterable[Any], values: dict[Tensor, Tensor]) -> Change:
+    """Return the change to `values`, in `model` and in each copy of it or of its head, such as an EMA or SWA average.
 
     Copies are looked for in `model` and in the attributes of `holders`. A library's average is known by its class,
     and any other copy by its equal parameters.
     """
     originals = [part for part in model.modules() if any(each in values for each in part.parameters())]
     copied: dict[Tensor, Tensor] = {}
-    for (twin, is_average), original in itertools.product(_possible_copies(model, holders), originals):
+    twins = list(_possible_copies(model, holders))
+    for (twin, is_average), original in itertools.product(twins, originals):
         if type(twin) is not type(original) or twin in originals:
             continue
         theirs, ours = _tensors(twin), _tensors(original)
@@ -171,7 +174,9 @@ def values_for_copies(model: nn.Module, holders: Iterable[Any], values: dict[Ten
             is_average or all(torch.equal(each, ours[name].to(each)) for name, each in twin.named_parameters())
         ):
             copied |= {tensor: values[ours[name]] for name, tensor in theirs.items() if ours[name] in values}
-    return copied
+    values = values | copied
+    parts = {part for twin, _ in twins for part in twin.modules() if isinstance(part, MultiDepthClassifier)}
+    return Change(values, [part.follow_scale for part in parts if part.scale in values])
 
 
 def _possible_copies(model: nn.Module, holders: Iterable[Any]) -> Iterator[tuple[nn.Module, bool]]:

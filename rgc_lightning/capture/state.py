@@ -219,10 +219,13 @@ def _rewrite(tensor: Tensor, value: Tensor) -> None:
 
 
 class Change:
-    """New values for some of a model's tensors. They are copied in, so optimisers keep their parameters."""
+    """New values for some of a model's tensors. They are copied in, so optimisers keep their parameters.
 
-    def __init__(self, values: dict[Tensor, Tensor]) -> None:
-        self.values = values
+    `after_writing` brings up to date whatever a module has derived from those tensors.
+    """
+
+    def __init__(self, values: dict[Tensor, Tensor], after_writing: Iterable[Callable[[], None]] = ()) -> None:
+        self.values, self._after_writing = values, list(after_writing)
         self._previous = {tensor: tensor.detach().clone() for tensor in values}
 
     def apply(self) -> None:
@@ -249,8 +252,9 @@ class Change:
         untouched = [tensor for tensor, value in self.values.items() if torch.equal(tensor, value.to(tensor))]
         self._write({tensor: self._previous[tensor] for tensor in untouched})
 
-    @staticmethod
     @torch.no_grad()
-    def _write(values: dict[Tensor, Tensor]) -> None:
+    def _write(self, values: dict[Tensor, Tensor]) -> None:
         for tensor, value in values.items():
             tensor.copy_(send(value, tensor.device))
+        for update in self._after_writing:
+            update()

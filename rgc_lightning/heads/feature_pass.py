@@ -24,6 +24,7 @@ from rgc_lightning.capture.state import (
 from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
+from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
 from rgc_lightning.tasks.task import Options, Reading, RunLength, Task
 
@@ -162,6 +163,9 @@ class Stream:
 
 
 def run_pass(model: nn.Module, training: Training, options: Options, ranks: Ranks, dropout: bool) -> FeaturePass:
+    for part in model.modules():
+        if isinstance(part, MultiDepthClassifier):
+            part.read_all_depths()  # until `preserved` ends
     with pass_modes(model, options.norm_stats == "auto", dropout) as running:
         limit = training.run.sample_limit(2) if options.max_samples == "auto" else options.max_samples
         stream = Stream(training.loader, limit, True, ranks, training.same_on_all_ranks)
@@ -189,10 +193,7 @@ def run_pass(model: nn.Module, training: Training, options: Options, ranks: Rank
     raise_faults(_totals(training.step.faults, ranks))
     for task in tasks.values():
         task.counts = _totals(task.counts, ranks)
-        for summary in task.summaries:
-            ranks.each(summary.finish)
-            if ranks.size > 1:
-                summary.all_reduce(ranks.sum, ranks.gather, ranks.index)
+        task.merge(ranks)
     samples = sum(ranks.gather(stream.samples_read))
     return FeaturePass(tasks, first, samples, running.averages(samples, ranks), notes)
 

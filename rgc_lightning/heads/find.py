@@ -12,8 +12,10 @@ from rgc_lightning.capture.normalized import normalized_form
 from rgc_lightning.capture.trace import Counts, Step, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
+from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.tasks import TASKS
 from rgc_lightning.tasks.detection.adapter import ADAPTERS, DetectorAdapter
+from rgc_lightning.tasks.multi_depth import MultiDepth
 from rgc_lightning.tasks.task import Options, Reading, Response, StepTask, Task, Wiring
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -114,8 +116,13 @@ class StepReader:
         modules = named_modules(self._model)
         self._layers = {name: modules[name] for name in finding.plans}
         self._mute_dropout, self._must_repeat = finding.has_functional_dropout, finding.must_repeat
-        for name, (task, wiring, (head, arguments)) in finding.plans.items():
-            self.tasks[name] = task(head(name, modules[name], *arguments), wiring, self._options)
+        owners: dict[nn.Module, Any] = {m.head: m for m in modules.values() if isinstance(m, MultiDepthClassifier)}
+        for name, (task, wiring, (form, arguments)) in finding.plans.items():
+            head = form(name, modules[name], *arguments)
+            if head.layer in owners and form is Head and head.bias is not None:
+                self.tasks[name] = MultiDepth(task, owners[head.layer], head, wiring, self._options)
+            else:
+                self.tasks[name] = task(head, wiring, self._options)
 
     def read(self, batch: Any, index: int) -> Reading | None:
         first, self._first = self._first, None

@@ -8,9 +8,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rgc_lightning.capture.layers import values_for_copies
+from rgc_lightning.capture.layers import change_with_copies
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import Change
 from rgc_lightning.devices import send
 from rgc_lightning.gaussian.discriminant import Priors
 from rgc_lightning.heads.feature_pass import Training
@@ -75,5 +74,5 @@ def init_head(
     report, values = solve_heads(model, lambda: training, options, ranks)
     if verbose and ranks.index == 0:
         print(report)
-    Change(values | values_for_copies(model, (), values)).apply()
+    change_with_copies(model, (), values).apply()
     return report

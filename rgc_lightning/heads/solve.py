@@ -148,7 +148,7 @@ def _solve_and_verify(
     values = found.statistics if all(getattr(each, "is_whole", False) for each in outcomes.values()) else {}
     scores = {}
     for place, (name, solution) in enumerate(solutions.items()):
-        values = values | found.tasks[name].head.values(solution.head)
+        values = values | found.tasks[name].values(solution)
         notes += solution.notes
         if solution.score is not None:
             scores[f"{name}/" * bool(place) + found.tasks[name].score_name] = solution.score

@@ -57,7 +57,7 @@ class MultiDepthClassifier(nn.Module):
         self.register_buffer("center", torch.zeros_like(self.scale))
         self.head = nn.Linear(len(self.scale), num_classes, device=like.device, dtype=like.dtype)
         self._stop_after(len(blocks) + 1)
-        self.register_load_state_dict_post_hook(_follow_scale)
+        self.register_load_state_dict_post_hook(_after_loading)
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
@@ -67,14 +67,25 @@ class MultiDepthClassifier(nn.Module):
     @property
     def chosen_depths(self) -> list[str]:
         """The depths whose scale is not 0."""
-        scales = self.scale.split(list(self.depths.values()))
+        scales = self.scale.cpu().split(list(self.depths.values()))
         return [name for name, scale in zip(self.depths, scales, strict=True) if scale.any()]
 
     def set_scaling(self, center: Tensor, scale: Tensor) -> None:
-        """Set `center` [D] and `scale` [D], and from now on stop after the highest depth whose scale is not 0."""
+        """Set `center` [D] and `scale` [D], and stop accordingly."""
         self.center.copy_(center)
         self.scale.copy_(scale)
-        _follow_scale(self)
+        self.follow_scale()
+
+    def follow_scale(self) -> None:
+        """From now on, stop after the highest depth whose scale is not 0."""
+        highest = max(map(list(self.depths).index, self.chosen_depths), default=0)
+        self._stop_after(highest // 2 + 1)
+
+    @torch.no_grad()
+    def read_all_depths(self) -> None:
+        """Run the whole backbone again, and give a scale of 1 to the depths that were not chosen."""
+        self.scale.masked_fill_(self.scale == 0, 1)
+        self._stop_after(len(self._reader.names) + 1)
 
     def forward_features(self, images: Tensor) -> Tensor:
         """Return the pooled features [B, D] of `images` [B, C, H, W], with zeros for the blocks that are not run."""
@@ -134,7 +145,6 @@ class MultiDepthClassifier(nn.Module):
         self._blocks_run = tuple(f"{name}." for name in self._reader.blocks_run(readings))
 
 
-def _follow_scale(model: MultiDepthClassifier, incompatible_keys: Any = None) -> None:
+def _after_loading(model: MultiDepthClassifier, incompatible_keys: Any) -> None:
     if not model.scale.is_meta:
-        highest = max(map(list(model.depths).index, model.chosen_depths), default=0)
-        model._stop_after(highest // 2 + 1)
+        model.follow_scale()

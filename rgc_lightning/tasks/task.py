@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rgc_lightning.capture.layers import Head
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.trace import Call, Counts, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
@@ -201,6 +202,13 @@ class Task(ABC):
     def add(self, response: Any, weights: Tensor, groups: Tensor) -> None:
         """Add a batch without waiting for the device. Its samples' `weights` [B] and `groups` [B] are on the CPU."""
 
+    def merge(self, ranks: Ranks) -> None:
+        """After the last batch, give every rank the summaries of all rows."""
+        for summary in self.summaries:
+            ranks.each(summary.finish)
+            if ranks.size > 1:
+                summary.all_reduce(ranks.sum, ranks.gather, ranks.index)
+
     @abstractmethod
     def solve(self, conditions: Conditions) -> Solution:
         """Return the new head, or raise `HeadInitError` if the rows cannot give a right one."""
@@ -208,6 +216,10 @@ class Task(ABC):
     def extend(self, solution: Solution, old: LinearHead, learned: Tensor) -> LinearHead | None:
         """Return a head that is `old` at the `learned` outputs [K] and solved at the others; None if there is none."""
         return old.where(learned, solution.head)
+
+    def values(self, solution: Solution) -> dict[Tensor, Tensor]:
+        """Return the value of each of the model's tensors at which it computes `solution`."""
+        return self.head.values(solution.head)
 
     def refuse_classifier_options(self) -> None:
         for option, value in (("calibration", "pretrained"), ("solver", "logistic")):

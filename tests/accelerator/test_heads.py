@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from rgc_lightning import ClassStatistics, RGCHeadInit, init_head
 from tests.accelerator.steps import PRECISIONS
+from tests.textures import multi_depth, textures
 from tests.toys import CLASSES, FEATURES, Toy, accuracy, blobs, loader, network
 
 X, Y = blobs(2000)
@@ -39,6 +40,13 @@ def test_the_head_is_the_cpus(device, options):
     for model in (on_cpu, on_device):
         init_head(model, loader(*overlapping, batch_size=250), **options)
     torch.testing.assert_close(*(model.cpu().eval()(X).softmax(1) for model in (on_device, on_cpu)), atol=0.01, rtol=0)
+
+
+def test_a_multi_depth_head_is_the_cpus(device):
+    (images, labels), models = textures(48), [multi_depth(), multi_depth().to(device)]
+    for model in models:
+        init_head(model, loader(images, labels, batch_size=24))
+    torch.testing.assert_close(*(model.cpu()(images).softmax(1) for model in models), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

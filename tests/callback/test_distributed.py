@@ -11,7 +11,7 @@ from torch.utils import data
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.heads import HeadInitError
-from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit, fit_detector, fit_every_kind
+from tests.callback.two_ranks import FIXED, LetGlooFinish, X, Y, fit, fit_detector, fit_every_kind, solve_multi_depth
 from tests.toys import Toy, blobs, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("two ranks")
@@ -78,6 +78,13 @@ def test_two_nodes_give_every_kind_of_head_as_one_process_does(ranks):
 def test_more_batches_take_no_more_collectives(ranks):
     few, many = ranks[0]["collectives"]
     assert few == many
+
+
+def test_two_nodes_choose_the_one_process_depths(ranks):
+    count, depths, logits = solve_multi_depth(slice(None))
+    for results in ranks:
+        assert results["multi-depth"][:2] == (count, depths)
+        torch.testing.assert_close(results["multi-depth"][2], logits, rtol=0, atol=0.02)
 
 
 def test_init_head_before_fsdp_works_and_after_it_is_refused(ranks):

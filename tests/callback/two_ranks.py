@@ -15,6 +15,7 @@ from torch.utils import data
 
 from rgc_lightning import RGCHeadInit, init_head
 from tests.detectors import Detecting, batches, pictures
+from tests.textures import multi_depth, textures
 from tests.toys import Stepping, Toy, blobs, loader, network, trainer
 
 FIXED = {"ridge": 0.1, "norm_stats": "running", "max_samples": None}
@@ -100,6 +101,12 @@ def object_collectives(rows, **settings):
     return gather.call_count
 
 
+def solve_multi_depth(rows):
+    model = multi_depth(dead_top=True)
+    report = init_head(model, loader(*(each[rows] for each in textures(41))), verbose=False)
+    return report.rows, model.chosen_depths, model(textures(8, seed=1)[0]).detach()
+
+
 def sharded():
     torch.manual_seed(0)
     model = network()
@@ -138,6 +145,7 @@ if __name__ == "__main__":
         "detector": fit_detector(**ddp),
         "every kind": fit_every_kind(**ddp),
         "collectives": [object_collectives(rows, **ddp) for rows in (100, 1000)],
+        "multi-depth": solve_multi_depth(slice(30) if rank else slice(30, None)),
         "sharded": sharded(),
     }
     torch.save(results, f"rank{rank}.pt")
