@@ -122,21 +122,29 @@ def _needed(noise: _Noise, lead: float) -> str:
 def _speed_up(runs: ArmRuns, baseline: ArmRuns, measure: Measure, margin: float) -> tuple[float, float, float]:
     """Return the geometric mean over seeds of the baseline's seconds over the arm's, and its interval.
 
-    The goal is the lower of a seed's two final scores, so that both runs reach it. For the interval's ends the arm's
-    curve is moved by `margin`, which is as much as other validation images could move it.
+    The goal is the lower of a seed's two final scores, so that both runs reach it. The interval allows for any moment
+    between two validations, and for a shift of the arm's curve by `margin`, as other validation images could cause.
     """
 
-    def bounds(shift: float) -> np.ndarray:
-        pairs = zip(runs.curves.values(), baseline.curves.values(), strict=True)
-        ratios = np.array([_log_ratio(own, other, measure, shift) for own, other in pairs])
-        return ratios.mean() + np.array([0, -1, 1]) * _t(len(ratios)) * ratios.std(ddof=1) / math.sqrt(len(ratios))
+    def log_ratios(shift: float) -> np.ndarray:
+        """Return [seeds, 3]: the estimate, the least and the most that the validations allow."""
+        ratios = []
+        for own, other in zip(runs.curves.values(), baseline.curves.values(), strict=True):
+            goal = min(measure.sign * own[-1][measure.score] + shift, measure.sign * other[-1][measure.score])
+            (earliest, likely, latest), times = _times_to(goal - shift, own, measure), _times_to(goal, other, measure)
+            ratios.append([times[1] / likely, times[0] / latest, times[2] / earliest])
+        return np.log(ratios)
 
-    found = np.exp([bounds(shift) for shift in (0, -margin, margin)])
-    return float(found[0, 0]), float(found.min()), float(found.max())
+    logs = np.stack([log_ratios(shift) for shift in (0, -margin, margin)])
+    seeds, means = logs.shape[1], logs.mean(1)
+    errors = _t(seeds) * logs.std(1, ddof=1) / math.sqrt(seeds)
+    return math.exp(means[0, 0]), math.exp((means - errors).min()), math.exp((means + errors).max())
 
 
-def _log_ratio(own: Curve, other: Curve, measure: Measure, shift: float) -> float:
-    own_scores, other_scores = (measure.sign * np.array([p[measure.score] for p in curve]) for curve in (own, other))
-    goal = min(own_scores[-1] + shift, other_scores[-1]) - 1e-6
-    reached = own[np.argmax(own_scores + shift >= goal)], other[np.argmax(other_scores >= goal)]
-    return math.log(reached[1][SECONDS] / reached[0][SECONDS])
+def _times_to(goal: float, curve: Curve, measure: Measure) -> tuple[float, float, float]:
+    """Return the seconds of the last validation short of `goal`, an interpolation, and those of the first beyond it."""
+    scores = [measure.sign * point[measure.score] for point in curve]
+    after = int(np.argmax(np.array(scores) >= goal - 1e-6))
+    around = [max(after - 1, 0), after]
+    seconds = [curve[index][SECONDS] for index in around]
+    return seconds[0], float(np.interp(goal, [scores[index] for index in around], seconds)), seconds[1]

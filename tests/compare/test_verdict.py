@@ -114,7 +114,7 @@ def test_a_lower_score_is_better_if_the_measure_says_so():
     assert summarise(rgc, rand, ERROR).steps_to_target == 10
     text = judge(rgc, rand, ERROR, 9).text
     assert text.startswith("RGC ends 1.04 ahead of RAND")
-    assert "final error of the weaker arm 2 times as fast as RAND" in text
+    assert "final error of the weaker arm 2.68 times as fast as RAND" in text
     assert re.fullmatch(r"RAND ends 1.04 behind RGC \(.*\). So it saves no time.", judge(rand, rgc, ERROR, 9).text)
 
 
@@ -125,6 +125,15 @@ def test_a_lower_score_is_better_if_the_measure_says_so():
 def test_arms_without_a_mistake_are_level_only_on_enough_runs_and_images(seeds, images, says):
     rgc, rand = (arm(title, [[0.5, 1.0]] * seeds, np.ones((seeds, images))) for title in ("RGC", "RAND"))
     assert says in judge(rgc, rand, ACCURACY, images).text
+
+
+def test_two_runs_that_pass_the_goal_between_the_same_validations_are_not_ranked_by_time():
+    seconds, scores = np.tile([0.01, 10], (5, 1)), np.ones((5, 1000))
+    rand, rgc = arm("RAND", [[0.1, 0.7]] * 5, scores, seconds), arm("RGC", [[0.6, 0.8]] * 5, scores, seconds + 2)
+    verdict = judge(rgc, rand, ACCURACY, 1000)
+    assert verdict.speed_up == pytest.approx(10 / 7, abs=0.01)
+    assert claims_a_lead(verdict)
+    assert not claims_a_speed(verdict)
 
 
 def test_the_jackknife_of_a_mean_gives_the_blocks_means():
