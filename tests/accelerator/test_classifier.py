@@ -71,9 +71,9 @@ def test_fp16_skips_none_of_the_first_steps(trainer):
 @pytest.mark.on("cuda", "sim-cuda")
 def test_images_reach_the_device_after_two_steps_and_leave_after_fit(trainer, device):
     def used():
-        gc.collect()
         return torch.cuda.memory_allocated() if device.type == "cuda" else simulated_memory().used
 
+    gc.collect()
     images, seen = data(each=100), []
     watch = LambdaCallback(**dict.fromkeys(("on_train_batch_start", "on_fit_end"), lambda *_: seen.append(used())))
     trainer(watch, max_epochs=1, max_steps=3, limit_val_batches=0).fit(classifier(), images)

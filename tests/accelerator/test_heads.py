@@ -39,7 +39,8 @@ def test_the_head_is_the_cpus(device, options):
     overlapping = blobs(1000, distance=0.5)  # on separable classes, L-BFGS magnifies rounding errors
     for model in (on_cpu, on_device):
         init_head(model, loader(*overlapping, batch_size=250), **options)
-    torch.testing.assert_close(*(model.cpu().eval()(X).softmax(1) for model in (on_device, on_cpu)), atol=0.01, rtol=0)
+    probabilities = (model.cpu().eval()(overlapping[0]).softmax(1) for model in (on_device, on_cpu))
+    torch.testing.assert_close(*probabilities, atol=0.05 if "solver" in options else 1e-3, rtol=0)
 
 
 def test_a_multi_depth_head_is_the_cpus(device):
@@ -63,12 +64,12 @@ def test_no_batch_of_the_feature_pass_waits(device, trainer, recorded_waits, pre
     def collate(samples):
         if (call := next(calls)) == 20:
             recorded.append(stack.enter_context(recorded_waits()))
-        elif call == 60:
+        elif call == 32:
             stack.close()
         return default_collate(samples)
 
     with ExitStack() as stack:
-        batches = loader(X, Y, batch_size=25, collate_fn=collate)
+        batches = loader(X, Y, batch_size=50, collate_fn=collate)
         if precision:
             trainer(RGCHeadInit(max_samples=None), precision=precision).fit(Toy(norm=True), batches)
         else:

@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 import torchvision  # noqa: F401  # defines the operators nms and roi_align
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rgc_lightning import devices
 from tests.accelerator.simulator.memory import CPU_KERNEL, DEVICE, as_device, as_host, memory
-from tests.accelerator.simulator.rules import check_call, check_result, rules
+from tests.accelerator.simulator.rules import check_call, checked_result, leaves, rules
 
 _TOUCH_NO_DATA = {"as_strided", "view", "_reshape_alias", "unfold", "set_", "is_set_to", "view_as_real"}
 # torch composes these from other operators on an unknown device, but a GPU has a kernel for each.
@@ -64,7 +63,7 @@ def register():
         if name in _TOUCH_NO_DATA and has_kernel("CPU"):
             libraries[space].impl(op, partial(op.redispatch, CPU_KERNEL), "PrivateUse1")
         elif name in _OWN_KERNELS or (has_kernel("CPU") and not has_kernel("CompositeImplicitAutograd")):
-            libraries[space].impl(op, partial(_run_on_host, op, name), "PrivateUse1")
+            libraries[space].impl(op, _host_kernel(op, name), "PrivateUse1")
         if full_name in policies:
             libraries[space].impl(op, partial(_autocast, op, policies[full_name]), "AutocastPrivateUse1")
 
@@ -75,33 +74,45 @@ def _pin(tensor, device=None):
     return tensor.clone()
 
 
-def _run_on_host(op, name, /, *args, **kwargs):
-    check_call(op, name, args, kwargs)
-    given = {}  # by the id of each argument's stand-in on the host
+def _host_kernel(op, name):
+    """Return a kernel that runs the CPU's `op` on the same memory."""
+    tensor_positions = [at for at, formal in enumerate(op._schema.arguments) if formal.type == torch.TensorType.get()]
+    random_stream = _device_random_stream if torch.Tag.nondeterministic_seeded in op.tags else nullcontext
 
-    def stand_in(argument):
-        if isinstance(argument, torch.device):
-            return torch.device("cpu")
-        host = as_host(argument)
-        given[id(host)] = host, argument
-        return host
+    def kernel(*args, **kwargs):
+        check_call(op, name, args, kwargs)
+        given = {}  # by the id of each tensor's stand-in on the host
 
-    def result(host):
-        if id(host) in given:
-            return given[id(host)][1]
-        check_result(host)
-        return as_device(host)
+        def to_host(value):
+            if not torch.is_tensor(value):
+                return torch.device("cpu") if isinstance(value, torch.device) else value
+            host = as_host(value)
+            given[id(host)] = host, value
+            return host
 
-    args, kwargs = tree_map_only((torch.Tensor, torch.device), stand_in, (args, kwargs))
-    # The dispatcher turns the 2 of `x + 2` back into a number, which then fits another overload.
-    formals = zip(op._schema.arguments, args, strict=False)
-    has_number = any(formal.type == torch.TensorType.get() and not torch.is_tensor(each) for formal, each in formals)
-    with _device_random_stream() if torch.Tag.nondeterministic_seeded in op.tags else nullcontext():
-        outputs = (op.overloadpacket if has_number else op)(*args, **kwargs)
-    for host, argument in given.values():
-        if (host.shape, host.stride()) != (argument.shape, argument.stride()):  # the kernel resized an `out=`
-            as_device(host, argument)
-    return tree_map_only(torch.Tensor, result, outputs)
+        def to_device(value):
+            if not torch.is_tensor(value):
+                return value
+            return given[id(value)][1] if id(value) in given else as_device(checked_result(value))
+
+        # The dispatcher turns the 2 of `x + 2` back into a number, which then fits another overload.
+        has_number = any(at < len(args) and not torch.is_tensor(args[at]) for at in tensor_positions)
+        args, kwargs = _mapped(to_host, args), {key: _mapped(to_host, value) for key, value in kwargs.items()}
+        with random_stream():
+            outputs = (op.overloadpacket if has_number else op)(*args, **kwargs)
+        for host, tensor in given.values():
+            if host.shape != tensor.shape or host.stride() != tensor.stride():  # the kernel resized an `out=`
+                as_device(host, tensor)
+        return _mapped(to_device, outputs)
+
+    return kernel
+
+
+def _mapped(function, value):
+    """As `tree_map`, which would take most of the simulator's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    return function(value)
 
 
 @contextmanager
@@ -127,6 +138,6 @@ def _autocast(op, policy, /, *args, **kwargs):
 
     dtype = torch.float32 if policy.startswith("FP32") else torch.get_autocast_dtype(DEVICE)
     if policy == "PROMOTE":
-        dtype = reduce(torch.promote_types, (each.dtype for each in tree_leaves(args) if is_cast(each)), dtype)
+        dtype = reduce(torch.promote_types, (each.dtype for each in leaves(args) if is_cast(each)), dtype)
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        return op(*tree_map_only(is_cast, lambda each: each.to(dtype), args), **kwargs)
+        return op(*_mapped(lambda each: each.to(dtype) if is_cast(each) else each, args), **kwargs)

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import torch
 import torchgen
 import yaml
-from torch.utils._pytree import tree_leaves
 
 rules = SimpleNamespace(is_mps=False, waits=None)
 
@@ -42,7 +41,7 @@ def check_call(op, name, args, kwargs):
     if name in ("index", "_index_put_impl_") and not args[0].is_cpu:
         _check_indices(*args)
         args = args[:1] + args[2:]
-    for position, argument in enumerate(tree_leaves((args, kwargs))):
+    for position, argument in enumerate(leaves([*args, *kwargs.values()])):
         if isinstance(argument, torch.Generator):
             raise RuntimeError(f"{op} on the device was given a CPU generator.")
         # A CPU tensor of no dimensions passes as a number, unless it is the one written to.
@@ -53,9 +52,14 @@ def check_call(op, name, args, kwargs):
         _wait(name)
 
 
-def check_result(tensor):
+def checked_result(tensor):
     if rules.is_mps and tensor.dtype == torch.float64:
         raise TypeError("MPS has no float64.")
+    return tensor
+
+
+def leaves(arguments):
+    return [each for value in arguments for each in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _check_copy(target, source, non_blocking=False):
