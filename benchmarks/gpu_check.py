@@ -83,7 +83,7 @@ def head(plan, device, record):
     batches = random_batches(4 * CLASSES, (3, 32, 32), CLASSES, 8, "cpu")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for model in (on_cpu, on_device):
-            init_head(model, batches, verbose=False)
+            solve_head(model, batches)
     expected, found = (model.get_classifier().weight.detach().cpu() for model in (on_cpu, on_device))
     error = float((found - expected).norm() / expected.norm())
     record("head against the CPU's", relative_error=error, correct=error < 0.01)
@@ -96,7 +96,7 @@ def solve(plan, device, record):
     batches = list(itertools.islice(itertools.cycle(random_batches(size, (width,), classes, 64, device)), rows // size))
 
     def whole():
-        init_head(nn.Linear(width, classes, device=device), batches, max_samples=None, verbose=False)
+        solve_head(nn.Linear(width, classes, device=device), batches)
 
     seconds = race(whole=whole)[0]["whole"]
     record(
@@ -118,7 +118,7 @@ def feature_pass(plan, device, record):
             for images, _ in batches:
                 model(images)
 
-        ours = partial(init_head, model, batches, max_samples=None, overwrite=True, verbose=False)
+        ours = partial(solve_head, model, batches)
         with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
             seconds, _ = race(repeats=2, bare=bare, ours=ours)
         ratio = seconds["ours"] / seconds["bare"]
@@ -141,6 +141,12 @@ def training(plan, device, record):
             speeds = {"ours": plan.images / our_best, "stock": plan.images / best}
             ratios = {"first_epoch_ratio": first / our_first, "ratio": best / our_best}
             record(f"training, {backbone}", **speeds, **ratios, target=target, met=ratios["ratio"] >= target)
+
+
+def solve_head(model, batches):
+    report = init_head(model, batches, max_samples=None, overwrite=True, verbose=False)
+    if report.status != "solved":
+        raise RuntimeError(str(report))
 
 
 def untrained(backbone, size, **arguments):

@@ -101,3 +101,40 @@ def test_float64_soft_labels_are_solved_like_their_classes(device):
     for each, labels in zip(models, (Y, F.one_hot(Y).double()), strict=True):
         init_head(each, loader(X, labels, batch_size=500), ridge=0.1, calibration="none")
     torch.testing.assert_close(*(each[1].weight for each in models), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+def test_the_gradient_of_a_large_fp16_batch_does_not_underflow(trainer):
+    classes, callback = 21_841, RGCHeadInit(ridge=0.1, calibration="none")
+    module = Toy(outputs=classes)
+    for parameter in module.head.parameters():
+        torch.nn.init.zeros_(parameter)  # every logit's gradient is then 1 / (1,024 x 21,841), under fp16's least
+    trainer(callback, precision="16-mixed").fit(module, loader(X[:1024], Y[:1024], batch_size=1024))
+    assert accuracy(module, X[:200], Y[:200]) > 0.95
+
+
+@pytest.mark.on("sim-cuda")
+def test_ranks_reduce_on_the_device_that_nccl_needs_and_gather_less_than_once_a_batch(device, monkeypatch):
+    """The other rank is a mirror of this one, behind a backend that takes no CPU tensor."""
+    gathered, reduced_on = [], set()
+
+    def gather(values, value):
+        gathered.append(value)
+        values[:] = value, value
+
+    group = {
+        "is_initialized": lambda: True,
+        "get_world_size": lambda: 2,
+        "get_rank": lambda: 0,
+        "get_backend_config": lambda: f"{device.type}:nccl",
+        "all_gather_object": gather,
+        "all_reduce": lambda tensor: reduced_on.add(tensor.mul_(2).device),
+    }
+    for name, function in group.items():
+        monkeypatch.setattr(torch.distributed, name, function)
+    counts = []
+    for batch_size in (100, 5):
+        init_head(network(), loader(X, Y, batch_size=batch_size))
+        counts.append(len(gathered) - sum(counts))
+    assert reduced_on == {device}
+    assert counts[1] - counts[0] < 0.1 * (200 - 10)  # batches on each rank
