@@ -100,9 +100,14 @@ class FineTuneModule(LightningModule, ABC):
     def configure_model(self) -> None:
         if trainer := self._attached_trainer():
             use_timm_sync_batchnorm(trainer)
-        if data := self._attached_data():
-            self._build_for(data)
-            self.class_names = data.class_names
+        # Lightning makes the accelerator the default device in this hook. There a seed would draw other weights, and a
+        # rank that first opens the data here would put its labels and crops on the wrong device.
+        with torch.device("cpu"):
+            if data := self._attached_data():
+                self._build_for(data)
+                self.class_names = data.class_names
+                if self.trainer.state.fn == "fit":
+                    data.dataset("train")
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

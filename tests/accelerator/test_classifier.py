@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.training.curve import ValidationCurve
+from tests import toys
 from tests.accelerator.steps import PRECISIONS, WaitsInSteps
 from tests.photos import photos
 
@@ -51,6 +52,24 @@ def test_a_training_step_never_waits(trainer, recorded_waits, precision, options
     watch = WaitsInSteps(recorded_waits)
     trainer(watch, precision=precision, max_epochs=1, limit_val_batches=0).fit(classifier(**options), data())
     assert watch.waits == []
+
+
+def test_a_seed_gives_the_cpus_random_weights(trainer):
+    trainer().fit(on_device := classifier(), data())
+    toys.trainer().fit(on_cpu := classifier(), data())
+    torch.testing.assert_close(on_device.state_dict(), on_cpu.state_dict(), rtol=0, atol=0)
+
+
+def test_another_backbones_weights_are_refused(trainer):
+    torch.save(classifier(num_classes=3).network.state_dict(), "resnet.pth")
+    with pytest.raises(ValueError, match="does not hold test_vit's weights"):
+        trainer().fit(classifier("test_vit", weights="resnet.pth"), data())
+
+
+def test_a_rank_that_did_not_prepare_the_data_trains(trainer, monkeypatch):
+    monkeypatch.setattr(ImageDataModule, "prepare_data", lambda _: None)
+    (run := trainer(max_epochs=1, max_steps=1)).fit(classifier(class_weights="balanced"), data())
+    assert run.callback_metrics["train/loss"].isfinite()
 
 
 @pytest.mark.on("cuda", "sim-cuda")

@@ -26,7 +26,7 @@ class _Module(backend_registration._DummyBackendModule):
     """`torch.sim`, in the shape of `torch.cuda`."""
 
     def manual_seed_all(self, seed):
-        _generator.manual_seed(seed)
+        _generator.manual_seed(seed ^ 1)  # a GPU draws other numbers than the CPU from the same seed
 
     def get_rng_state(self, device=None):
         return _generator.get_state()
