@@ -47,7 +47,7 @@ def _use_checkpoint(command: str, args: Sequence[str], classes: Classes) -> None
         add("--data.root", dest="sources", metavar="PATH", nargs="+", required=True, help="files or folders")
         add("--output", type=Path, default=Path("predictions.csv"), help="default: %(default)s")
         add("--top_k", type=int, help="a classifier's classes to give for each image; default: 3")
-        add("--threshold", type=float, help="the least probability of a detector's boxes; default: 0.5")
+        add("--threshold", type=float, help="the least probability of a box, or of one of several labels; default: 0.5")
         add("--draw", type=Path, metavar="FOLDER", help="where to save the images with a detector's boxes")
         add("--data.batch_size", dest="batch_size", type=int, help="default: 32, and 4 for a detector")
         add("--trainer.accelerator", dest="accelerator", help="such as cpu or gpu; default: auto")

@@ -59,7 +59,7 @@ def predict_to_csv(
     if drawings:
         common = Path(os.path.commonpath([path.parent.resolve() for path in paths]))
         predictions = (_drawn(each, model, drawings, common) for each in predictions)
-    write_predictions(output, list(Detection._fields[2:]), len(paths), predictions)
+    write_predictions(output, list(Detection._fields), len(paths), predictions)
     if drawings:
         say(f"Drew the boxes in {drawings}.")
 

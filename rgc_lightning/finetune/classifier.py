@@ -6,20 +6,20 @@ from typing import Any, Literal, Self
 
 import timm
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
 from rgc_lightning.devices import is_host
 from rgc_lightning.finetune import network as networks
 from rgc_lightning.finetune import optimization
 from rgc_lightning.finetune.datamodule import ImageDataModule
-from rgc_lightning.finetune.evaluation import ClassifierEvaluation
 from rgc_lightning.finetune.mixing import MixupCutMix
+from rgc_lightning.finetune.multilabel import Multilabel
+from rgc_lightning.finetune.objective import Multiclass, Objective
+from rgc_lightning.finetune.regression import Regression
+from rgc_lightning.images.listing import Task
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
@@ -30,9 +30,11 @@ from rgc_lightning.training.module import FineTuneModule
 from rgc_lightning.training.network import batch_norms, best_precision, meta_model
 from rgc_lightning.training.optimization import OptimizerName, planned_steps, scheduled_optimizer
 
+OBJECTIVES: dict[Task, Any] = {"multiclass": Multiclass, "multilabel": Multilabel, "regression": Regression}
+
 
 class ImageClassifier(FineTuneModule):
-    """A timm backbone with a new head, trained with a warm-up and a cosine schedule.
+    """A timm backbone with a new head for classes, labels or numbers, trained with a warm-up and a cosine schedule.
 
     Args:
         backbone: Any timm model name.
@@ -48,25 +50,26 @@ class ImageClassifier(FineTuneModule):
         warmup: Share of the steps in which the rate rises.
         head_lr_multiplier: The head's rate over the backbone's. By default 1, or 4 for AdamW without BatchNorm.
         layer_decay: Each layer's rate over that of the layer after it.
-        label_smoothing: Share of each training label that is spread over all classes.
+        label_smoothing: Share of each training label that is spread over all classes. Only for multiclass.
         mixup: Alpha of mixup; 0 for none.
         cutmix: Alpha of cutmix; 0 for none.
         ema: Decay of a moving average of the weights, such as 0.999, which is then validated and saved.
-        class_weights: "balanced", or a weight in the loss for each class.
+        class_weights: "balanced", or a weight in the loss for each class; for multilabel, of its positive images.
         freeze_bn: Keep BatchNorm's pretrained running statistics.
         freeze_backbone: Train only the head. With RGC that takes no epochs.
         gated_hidden: Use a gated softmax head with this many hidden units.
         gated_factors: Factors of that head; by default it is not factored.
         compile: Run the backbone through `torch.compile`, which pays on long runs.
+        task: Needed only without an `ImageDataModule`, if it is not "multiclass".
     """
 
     kind = "rgc_lightning.finetune.ImageClassifier"
-    score = "val/acc"
+    score = Multiclass.score
     data_class = ImageDataModule
-    evaluation_class = ClassifierEvaluation
+    evaluation_class = Multiclass.evaluation_class
 
     preprocessing: Preprocessing
-    loss_weights: Tensor | None
+    objective: Objective
 
     def __init__(
         self,
@@ -93,6 +96,7 @@ class ImageClassifier(FineTuneModule):
         gated_hidden: int | None = None,
         gated_factors: int | None = None,
         compile: bool = False,
+        task: Task | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -101,9 +105,10 @@ class ImageClassifier(FineTuneModule):
         expect("at least 0", mixup=mixup, cutmix=cutmix)
         if optimizer not in optimization.WEIGHT_DECAY:
             raise ValueError(f'Expected `optimizer` to be "adamw" or "sgd", got {optimizer!r}.')
-        self.class_names = class_names
+        if task not in (None, *OBJECTIVES):
+            raise ValueError(f"Expected `task` to be one of {list(OBJECTIVES)}, got {task!r}.")
+        self.class_names, self.task = class_names, task
         self.preprocessing = Preprocessing.from_timm(self.meta_model.pretrained_cfg, image_size)
-        self.register_buffer("loss_weights", None, persistent=False)
         if count := len(class_names or ()) or num_classes:
             self._build(count)
 
@@ -114,7 +119,18 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def input_spec(self) -> InputSpec:
-        return super().input_spec()._replace(preprocessing=self.preprocessing)
+        return super().input_spec()._replace(preprocessing=self.preprocessing, task=self.task)
+
+    @override
+    def read_task(self, data: ImageDataModule) -> None:
+        super().read_task(data)
+        if self.task is None:
+            self.task = data.task
+            if hasattr(self, "network"):
+                self._build_objective()
+        if self.hparams["gated_hidden"] and self.task != "multiclass":
+            raise ValueError(f"A gated softmax head gives one class for each image, but the task is {self.task}.")
+        self.score, self.evaluation_class = OBJECTIVES[self.task].score, OBJECTIVES[self.task].evaluation_class
 
     @override
     def best_precision(self, device: torch.device) -> str:
@@ -124,16 +140,13 @@ class ImageClassifier(FineTuneModule):
     def configure_model(self) -> None:
         super().configure_model()
         if (trainer := self._attached_trainer()) and trainer.state.fn == "fit":
-            self.loss_weights = self._loss_weights()  # before an EMA copies the model
-            for metric in (self.accuracy, self.mean_loss):
+            self._adapt_objective(trainer.datamodule)  # type: ignore[attr-defined]  # before an EMA copies the model
+            for metric in self.objective.metrics.values():
                 metric.reset()  # an earlier `validate` leaves inference tensors, which `fit` could not update
 
     @override
     def _build_for(self, data: ImageDataModule) -> None:
-        if data.task != "multiclass":
-            raise ValueError(
-                f"The labels are those of a {data.task} task, but ImageClassifier needs one class for each image."
-            )
+        self.read_task(data)
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):
             self._build(data.num_classes)
@@ -177,13 +190,13 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def forward(self, images: Tensor) -> Tensor:
-        """Return logits [B, K] for normalised `images` [B, 3, H, W]."""
-        return self.network(images)
+        """Return logits [B, K], or numbers in their own unit, for normalised `images` [B, 3, H, W]."""
+        return self.objective(self.network(images))
 
     @override
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        images, labels = self.mixing(*batch)
-        loss = F.cross_entropy(self(images), labels, self.loss_weights, label_smoothing=self.hparams["label_smoothing"])
+        images, targets = self.mixing(*batch)
+        loss = self.objective.loss(self(images), targets)
         self.log("train/loss", loss, batch_size=len(images))  # not in the progress bar, which would wait for the GPU
         return loss
 
@@ -197,17 +210,17 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def predict_step(self, batch: Tensor | tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        """Return class probabilities [B, K]."""
-        return self(batch if isinstance(batch, Tensor) else batch[0]).float().softmax(1)
+        """Return probabilities or numbers [B, K]."""
+        return self.objective.predictions(self(batch if isinstance(batch, Tensor) else batch[0]).float())
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[METADATA_KEY]["preprocessing"] = asdict(self.preprocessing)
+        checkpoint[METADATA_KEY] |= {"preprocessing": asdict(self.preprocessing), **self.objective.settings()}
 
     @override
     def _rebuilding_arguments(self) -> dict[str, Any]:
-        rebuilt: dict[str, Any] = {"image_size": self.preprocessing.size}
+        rebuilt: dict[str, Any] = {"image_size": self.preprocessing.size, "task": self.task or "multiclass"}
         if ":" in self.hparams["backbone"]:  # the architecture is named in a hub's or a folder's configuration
             arguments = timm.models.get_model_args(self.meta_model).items()
             rebuilt["backbone"] = self.meta_model.pretrained_cfg["architecture"]
@@ -220,6 +233,11 @@ class ImageClassifier(FineTuneModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint)
         self.preprocessing = Preprocessing(**checkpoint[METADATA_KEY]["preprocessing"])
+        saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("task", "multiclass")
+        if saved != (self.task or "multiclass"):
+            raise ValueError(f"The checkpoint's task is {saved}. Build the model with `load_from_checkpoint`.")
+        self.task = saved
+        self.objective.load_settings(checkpoint[METADATA_KEY])
         super().on_load_checkpoint(checkpoint)
 
     def _build(self, num_classes: int) -> None:
@@ -239,26 +257,26 @@ class ImageClassifier(FineTuneModule):
         if settings["compile"]:
             self.network.compile()
         self.mixing = MixupCutMix(num_classes, settings["mixup"], settings["cutmix"])
-        self.accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
-        self.mean_loss = MeanMetric(nan_strategy="disable")  # `sync_dist` rounds the row count of uneven ranks
+        self._build_objective()
         self.train(self.training)
 
-    def _evaluate(self, split: str, images: Tensor, labels: Tensor) -> Tensor:
-        logits = self(images).float()
-        self.accuracy.update(logits, labels)
-        self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
-        self._log_scores({f"{split}/acc": self.accuracy, f"{split}/loss": self.mean_loss})
-        return logits
+    def _build_objective(self) -> None:
+        self.objective = OBJECTIVES[self.task or "multiclass"](self.num_classes, self.hparams["label_smoothing"])
+        self.score, self.evaluation_class = self.objective.score, self.objective.evaluation_class
 
-    def _loss_weights(self) -> Tensor | None:
+    def _evaluate(self, split: str, images: Tensor, targets: Tensor) -> Tensor:
+        outputs = self(images).float()
+        self.objective.update_metrics(outputs, targets)
+        self._log_scores({f"{split}/{name}": metric for name, metric in self.objective.metrics.items()})
+        return outputs
+
+    def _adapt_objective(self, data: Any) -> None:
         weights = self.hparams["class_weights"]
+        if isinstance(data, ImageDataModule):
+            self.objective.adapt_to(targets := data.dataset("train").targets)
+            weights = self.objective.balanced_weights(targets).tolist() if weights == "balanced" else weights
         if weights == "balanced":
-            data = self.trainer.datamodule  # type: ignore[attr-defined]
-            if not isinstance(data, ImageDataModule):
-                raise ValueError('class_weights="balanced" needs an ImageDataModule. Pass a list of weights instead.')
-            counts = data.dataset("train").targets.bincount(minlength=self.num_classes)
-            # A class with no image gets none, or label smoothing would pull every row towards it.
-            weights = (counts.sum() / counts.count_nonzero() / counts).nan_to_num(posinf=0).tolist()
+            raise ValueError('class_weights="balanced" needs an ImageDataModule. Pass a list of weights instead.')
         if weights is not None and len(weights) != self.num_classes:
             raise ValueError(f"Expected {self.num_classes} `class_weights`, one for each class, got {len(weights)}.")
-        return None if weights is None else torch.tensor(weights, dtype=torch.get_default_dtype())
+        self.objective.weights = None if weights is None else torch.tensor(weights, dtype=torch.get_default_dtype())

@@ -34,7 +34,11 @@ def export(model: ImageClassifier, output: Path, format: ExportFormat = "timm", 
         if "timm" in formats:
             described, preprocessing = {"label_names": model.label_names}, model.preprocessing.for_timm()
             save_for_hf(
-                model.network, partial, described | _notes(model), safe_serialization=True, data_config=preprocessing
+                model.objective.folded_into(model.network),
+                partial,
+                described | _notes(model),
+                safe_serialization=True,
+                data_config=preprocessing,
             )
         if "onnx" in formats:
             _export_onnx(model, Path(partial, "model.onnx"))
@@ -50,17 +54,17 @@ def export(model: ImageClassifier, output: Path, format: ExportFormat = "timm", 
 
 def _notes(model: ImageClassifier) -> dict[str, Any]:
     """Return what users of an export need beside the labels and timm's preprocessing."""
-    return {"pixel_range": (model.decoding or Decoding()).pixel_range}
+    return {"task": model.task or "multiclass", "pixel_range": (model.decoding or Decoding()).pixel_range}
 
 
 def _export_onnx(model: ImageClassifier, path: Path) -> None:
     size = model.preprocessing.size
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
-            model.network,
+            torch.nn.Sequential(model.network, model.objective).eval(),
             (torch.zeros(2, 3, size, size),),  # a batch of one would be taken for a constant
             input_names=["images"],
-            output_names=["logits"],
+            output_names=[model.objective.output_name],
             dynamic_shapes=({0: torch.export.Dim("batch", min=1)},),
             verbose=False,
         )

@@ -28,7 +28,8 @@ def predict(model: Any, accelerator: str = "auto", devices: Any = 1, **options: 
     if others:
         raise ValueError('`predict` runs on one device. Choose it by its index, as in --trainer.devices "[1]".')
     is_detector = isinstance(model, ObjectDetector)
-    if unsuited := sorted(options.keys() & ({"top_k"} if is_detector else {"threshold", "draw"})):
+    suited = ("threshold", "draw") if is_detector else model.objective.predict_options
+    if unsuited := sorted(options.keys() & {"top_k", "threshold", "draw"} - {*suited}):
         raise ValueError(f"--{unsuited[0]} does not apply to the checkpoint's {type(model).__name__}.")
     if is_detector:
         detecting.predict_to_csv(model.to(device), drawings=options.pop("draw", None), **options)

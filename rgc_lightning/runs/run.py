@@ -76,13 +76,15 @@ class Run:
                 config.get("model.init_args", config.model)[name] = value
         self._built = parser.instantiate(config)
         self.model, self.datamodule = self._built.model, self._built.data
+        is_built_in = isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class)
         if isinstance(self.datamodule, SplitDataModule):
             if self._origin.data_state:
                 self.datamodule.load_state_dict(self._origin.data_state)
+            if is_built_in:
+                self.model.read_task(self.datamodule)
             _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
         self.id = self._origin.run_id or uuid.uuid4().hex[:12]
         self.curve = ValidationCurve()
-        is_built_in = isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class)
         self.evaluation = self.model.evaluation_class() if is_built_in else None
 
     @cached_property

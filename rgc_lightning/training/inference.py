@@ -1,6 +1,7 @@
 """Run a model over image files, into a CSV."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +19,8 @@ from rgc_lightning.output.spreadsheet import Cell, write_csv
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 
-FIRST_COLUMNS = ["path", "label", "probability"]
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_PREDICTIONS_HEADER = re.compile(r'path,(label,"?probability|"?predicted_).*,error')
 _Result = TypeVar("_Result")
 
 
@@ -72,10 +73,7 @@ def infer(
 def write_predictions(
     output: Path, columns: list[str], count: int, images: Iterable[tuple[Path, Sequence[Sequence[Cell]], str | None]]
 ) -> None:
-    """Write the rows of `count` images between their path and their error. An image with no row gets a blank one.
-
-    `columns` are those after the label and the probability.
-    """
+    """Write the rows of `count` images between their path and their error. An image with no row gets a blank one."""
     if output.is_dir() or (output.exists() and output.stat().st_size and not _holds_predictions(output)):
         raise FileExistsError(f"{output} exists and is not an earlier prediction. Choose another --output.")
     errors, written = [], 0
@@ -85,18 +83,18 @@ def write_predictions(
         for path, found, error in tqdm(images, "Predicting", count, leave=False, unit="image", disable=None):
             if error:
                 errors.append(f"{path}: {error}")
-            for cells in found or [[None] * (2 + len(columns))]:
+            for cells in found or [[None] * len(columns)]:
                 written += 1
                 yield [str(path), *cells, error]
         if len(errors) == count:  # raised while the rows are written, so that an earlier output stays
             raise ValueError(f"No image could be read. The first is {errors[0]}.")
 
-    write_csv(output, [*FIRST_COLUMNS, *columns, "error"], rows())
+    write_csv(output, ["path", *columns, "error"], rows())
     unreadable = f" {len(errors):,} could not be read; see the error column." if errors else ""
     say(f"Wrote {written:,} rows to {output}.{unreadable}")
 
 
 def _holds_predictions(path: Path) -> bool:
     with path.open(errors="replace") as file:
-        header = file.readline().strip().split(",")
-    return header[:3] == FIRST_COLUMNS and header[-1] == "error"
+        header = file.readline().strip()
+    return bool(_PREDICTIONS_HEADER.fullmatch(header))

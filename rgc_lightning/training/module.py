@@ -38,9 +38,9 @@ class FineTuneModule(LightningModule, ABC):
     """
 
     kind: ClassVar[str]
-    score: ClassVar[str]
+    score: str
     data_class: ClassVar[type[SplitDataModule]]
-    evaluation_class: ClassVar[type[Evaluation]]
+    evaluation_class: type[Evaluation]
 
     network: nn.Module
     num_classes: int
@@ -63,6 +63,11 @@ class FineTuneModule(LightningModule, ABC):
     def input_spec(self) -> InputSpec:
         """Return what the model needs of its data module."""
         return InputSpec(self.class_names, provenance=self.provenance, decoding=self.decoding)
+
+    def read_task(self, data: Any) -> None:
+        """List the files of a `data_class`, whose labels settle `score` and `evaluation_class`. Nothing is decoded."""
+        data.configure(self.input_spec())
+        _ = data.listing
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
