@@ -8,6 +8,8 @@ from rgc_lightning.detection.evaluation import DETECTIONS
 from rgc_lightning.detection.metrics import mean_average_precision
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune.evaluation import WORST_MISTAKES
+from rgc_lightning.finetune.multilabel import Multilabel, map_of
+from rgc_lightning.finetune.regression import Regression, r2_of
 
 # From an evaluation's outcomes to a score for each image, or for each block of images. Their spread shows how much
 # the metric owes to the choice of validation images.
@@ -56,4 +58,21 @@ MAP = Measure(
     jackknife(lambda outcomes: mean_average_precision([each.result for each in outcomes])["map_50"]),
     (DETECTIONS, "Detections"),
 )
-MEASURES = {measure.score: measure for measure in (ACCURACY, MAP)}
+LABELS_MAP = Measure(
+    Multilabel.score,
+    "mAP",
+    {Multilabel.score: "Validation mAP", "val/f1": "Validation F1", "val/loss": "Validation loss"},
+    jackknife(map_of),
+    ACCURACY.gallery,
+    optional_arms=("probe",),
+)
+R2 = Measure(
+    Regression.score,
+    "R²",
+    {Regression.score: "Validation R²", "val/mae": "Validation mean absolute error"},
+    jackknife(r2_of),
+    ACCURACY.gallery,
+    optional_arms=("probe",),
+    is_share=False,
+)
+MEASURES = {measure.score: measure for measure in (ACCURACY, MAP, LABELS_MAP, R2)}

@@ -10,6 +10,7 @@ from rgc_lightning.training.curve import ValidationCurve
 from tests import toys
 from tests.accelerator.steps import PRECISIONS, WaitsInSteps
 from tests.photos import photos
+from tests.tables import measured, tagged
 
 
 def classifier(backbone="test_resnet", **options):
@@ -70,6 +71,16 @@ def test_a_rank_that_did_not_prepare_the_data_trains(trainer, monkeypatch):
     monkeypatch.setattr(ImageDataModule, "prepare_data", lambda _: None)
     (run := trainer(max_epochs=1, max_steps=1)).fit(classifier(class_weights="balanced"), data())
     assert run.callback_metrics["train/loss"].isfinite()
+
+
+@pytest.mark.on("cuda", "sim-cuda")
+@pytest.mark.parametrize("write", [tagged, measured])
+def test_labels_and_numbers_start_solved_and_never_wait_in_a_step(trainer, recorded_waits, write):
+    model, curve, watch = classifier(ema=0.9), ValidationCurve(), WaitsInSteps(recorded_waits)
+    run = trainer(curve, RGCHeadInit(), watch, precision="16-mixed", max_epochs=1)
+    run.fit(model, ImageDataModule(write(count=40), batch_size=4))
+    assert curve.points[0][model.score] > {"val/map": 0.8, "val/r2": 0.2}[model.score]
+    assert watch.waits == []
 
 
 @pytest.mark.on("cuda", "sim-cuda")

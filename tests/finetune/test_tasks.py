@@ -1,6 +1,8 @@
 """Multi-label and regression tables through every command, with scikit-learn's metrics as the oracle."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,31 +16,8 @@ from sklearn.metrics import average_precision_score, f1_score, mean_absolute_err
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from tests.photos import SMALL, error_of, fit, main, metrics, photo, rows, run
+from tests.tables import TAGS, measured, tagged
 from tests.toys import trainer
-
-TAGS = ["blue", "green", "red"]
-
-
-def tagged(count=60):
-    """Write images whose bright channels are their labels. One more has a single image, so validation lacks it."""
-    lines = ["path,labels"]
-    for number in range(count):
-        bright = [number >> channel & 1 for channel in range(3)]
-        photo(f"{number}.png", [90 + 70 * each for each in bright], seed=number)
-        names = [name for name, each in zip(TAGS[::-1], bright, strict=True) if each] + ["rare"] * (number == 7)
-        lines.append(f"{number}.png,{';'.join(names)}")
-    Path("labels.csv").write_text("\n".join(lines))
-    return "labels.csv"
-
-
-def measured(unit=1.0, offset=0.0, header="redness", count=60):
-    """Write images whose red and blue levels, in some unit, are their targets."""
-    lines = [f"path,{header}"]
-    for number, levels in enumerate(np.random.default_rng(0).uniform(60, 190, (count, 2))):
-        photo(f"{number}.png", (levels[0], 120, levels[1]), seed=number)
-        lines.append(",".join([f"{number}.png", *map(str, offset + unit * levels[: header.count(",") + 1])]))
-    Path("labels.csv").write_text("\n".join(lines))
-    return "labels.csv"
 
 
 def columns(table, prefix, names):
@@ -154,3 +133,32 @@ def test_one_validation_image_or_one_label_is_enough():
     assert metrics(fit(measured(count=4)))["final"]["val/r2"] == 0
     Path("labels.csv").write_text("\n".join(["path,tags", *(f"{n}.png,{'red' * (n % 2)}" for n in range(4))]))
     assert metrics(fit("labels.csv", "--data.task", "multilabel"))["final"]["val/map"] > 0
+
+
+@pytest.mark.parametrize(("write", "score", "noun"), [(tagged, "val/map", "mAP"), (measured, "val/r2", "R²")])
+def test_a_study_is_judged_by_the_tasks_score(write, score, noun):
+    settings = ["--data.root", write(count=30), *SMALL, "--trainer.max_epochs", "1", "--output", "study"]
+    main(["compare", *settings, "--seeds", "0", "1", "--lrs", "0.001"])
+    rand, rgc = rows("study/summary.csv")
+    finals = [metrics(folder)["final"][score] for folder in Path("study/runs").glob("rgc*")]
+    assert float(rgc[f"final_{score[4:]}"]) == pytest.approx(np.mean(finals), abs=1e-6)
+    assert float(rgc[f"initial_{score[4:]}"]) > float(rand[f"initial_{score[4:]}"])
+    assert noun in Path("study/report.html").read_text(encoding="utf-8")
+
+
+def test_two_processes_give_the_map_of_one():
+    settings = [
+        "--data.root",
+        tagged(),
+        *SMALL,
+        "--trainer.max_epochs",
+        "1",
+        "--init",
+        "rand",
+        "--trainer.devices",
+        "2",
+    ]
+    subprocess.run([sys.executable, "-m", "rgc_lightning", "fit", *settings], check=True, timeout=240)
+    (folder,) = Path("runs").iterdir()
+    alone = metrics(run("validate", "--ckpt_path", folder / "last.ckpt"))
+    assert alone == pytest.approx({name: metrics(folder)["final"][name] for name in alone}, abs=1e-4)
