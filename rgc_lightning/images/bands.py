@@ -21,6 +21,7 @@ class Bands(NamedTuple):
     alpha: np.ndarray | None = None  # [H, W]
     orientation: int = 1
     is_inverted: bool = False  # zero is white, as in some X-rays
+    nodata: float | None = None  # GDAL's value for pixels that were not measured
 
 
 def check_size(width: int, height: int) -> None:
@@ -39,16 +40,16 @@ def read_bands(content: bytes) -> Bands | None:
 
             check_size(width, height)
             array = imagecodecs.png_decode(content)
-            return Bands(_colours(array), array[..., -1] if array.shape[2] in (2, 4) else None)
+            return Bands(_colours(array), _alpha(array))
     return None
 
 
-def value_range(values: np.ndarray) -> Range:
+def value_range(values: np.ndarray, nodata: float | None) -> Range:
     """Return the lowest and the highest of `values` [H, W, ...], apart from dead or hot pixels far from the rest."""
-    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        if not finite.any():
-            raise ValueError("none of its values is finite")
-        values = np.where(finite, values, np.median(values[finite]))
+    if not (is_known := np.isfinite(values) & (nodata is None or values != nodata)).all():
+        if not is_known.any():
+            raise ValueError("none of its pixels has a value")
+        values = np.where(is_known, values, np.median(values[is_known]))
     if min(values.shape[:2]) > 1:
         # A faulty pixel, row or column does not reach its diagonal neighbour.
         first, second = values[:-1, :-1], values[1:, 1:]
@@ -89,15 +90,20 @@ def _read_tiff(content: bytes) -> Bands | None:
         # `shaped` is [separate bands, depth, height, width, interleaved bands].
         array = np.moveaxis(page.asarray(maxworkers=1).reshape(page.shaped)[:, 0], 0, -1)
         array = array.reshape(*array.shape[:2], -1)
-        alpha = array[..., -1] if array.shape[2] in (2, 4) and _is_alpha(array[..., -1]) else None
+        nodata = page.nodata if "GDAL_NODATA" in page.tags else None
         orientation = int(page.tags.valueof(ExifTags.Base.Orientation, 1))
-        return Bands(_colours(array), alpha, orientation, page.photometric == kinds.MINISWHITE)
+        return Bands(_colours(array), _alpha(array), orientation, page.photometric == kinds.MINISWHITE, nodata)
 
 
 def _colours(array: np.ndarray) -> np.ndarray:
     return array[..., :3] if array.shape[2] >= 3 else array[..., 0]
 
 
-def _is_alpha(band: np.ndarray) -> bool:
+def _alpha(array: np.ndarray) -> np.ndarray | None:
     """Writers tag any fourth band as alpha, near-infrared too. In real alpha, most of what shows is fully opaque."""
-    return bool(2 * np.count_nonzero(band == full_range(band.dtype)[1]) > np.count_nonzero(band))
+    if array.shape[2] not in (2, 4):
+        return None
+    band = array[..., -1]
+    is_alpha = 2 * np.count_nonzero(band == full_range(band.dtype)[1]) > np.count_nonzero(band)
+    is_only_picture = array[..., 0].min() == array[..., 0].max()  # as with thin strokes of one colour
+    return band if is_alpha or is_only_picture else None

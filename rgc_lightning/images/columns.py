@@ -86,7 +86,7 @@ def find_columns(table: Table, options: LabelOptions) -> Columns:
     group = _chosen(table, options.group_column, "group", _GROUP + (() if options.legacy else _MORE_GROUP), free)
     if not labels:
         labels = [index for index in free if index not in (split, group)]
-        labels = [index for index in labels if options.legacy or not _holds_prose(table, index)]
+        labels = [index for index in labels if options.legacy or not _holds_no_labels(table, index)]
         # One other column, as in Kaggle's "id,breed", or a column of 0 and 1 for each class.
         if len(labels) != 1 and not (labels and all(None not in map(truth, table.column(each)) for each in labels)):
             raise _not_found(table, "Cannot tell which column holds the labels")
@@ -113,8 +113,12 @@ def _is_named(header: str) -> bool:
     return bool(key_of(header)) and not header.startswith("Unnamed: ")  # pandas' index
 
 
-def _holds_prose(table: Table, index: int) -> bool:
-    return bool(_PROSE.fullmatch(key_of(table.header[index]))) and None in map(truth, table.column(index))
+def _holds_no_labels(table: Table, index: int) -> bool:
+    """Return whether a column is of captions, remarks or other files."""
+    cells = list(table.column(index))
+    is_named_so = bool(_PROSE.fullmatch(key_of(table.header[index]))) and None in map(truth, cells)
+    are_sentences = len(set(cells)) == len(cells) and sum(cell.count(" ") for cell in cells) >= 4 * len(cells)
+    return is_named_so or are_sentences or _holds_files(table, index)
 
 
 def _holds_files(table: Table, index: int) -> bool:

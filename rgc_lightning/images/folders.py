@@ -5,7 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from rgc_lightning.images.listing import Listing, Sample, examples, is_image, tidy, visible_entries
-from rgc_lightning.images.names import SPLIT_NAMES, find_masks, is_generic, split_named_in
+from rgc_lightning.images.masks import in_mask_folders, within_class
+from rgc_lightning.images.names import SPLIT_NAMES, is_generic, split_named_in
 from rgc_lightning.images.splits import with_splits_of_paths
 
 _Parts = list[str]  # of a path
@@ -13,9 +14,10 @@ _Parts = list[str]  # of a path
 
 def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
     """List the class folders among `files`. With `legacy`, no folder is looked through and no mask is left out."""
-    images = [path.split("/") for path in files if is_image(path)]
+    masks = set() if legacy else in_mask_folders(root, list(filter(is_image, files)))
+    images = [path.split("/") for path in files if is_image(path) and path not in masks]
     top = [] if legacy else wrapper_of(images)
-    splits = _split_folders(root.joinpath(*top), [parts[len(top) :] for parts in images])
+    splits = _split_folders(root.joinpath(*top), [parts[len(top) :] for parts in images], legacy)
     parents: dict[str | None, _Parts] = {split: [*top, name] for name, split in splits.items()} or {None: top}
     if splits and not legacy:
         parents = _looked_through(parents, images)
@@ -25,11 +27,11 @@ def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
         split = splits.get(parts[len(top)])
         if split in parents and len(parts) >= (depth := len(parents[split])) + 2:
             classes[split, "/".join(parts[: depth + 1])].append("/".join(parts[depth + 1 :]))
-    samples, masks = [], []
+    samples = []
     for (split, folder), paths in classes.items():
-        label, found = tidy(posixpath.basename(folder)), set() if legacy else find_masks(paths)
+        label, found = tidy(posixpath.basename(folder)), set() if legacy else within_class(paths)
         samples += [Sample(f"{folder}/{path}", label, split) for path in paths if path not in found]
-        masks += [f"{folder}/{path}" for path in paths if path in found]
+        masks.update(f"{folder}/{path}" for path in found)
     # Flat `train` and `test` folders, as on Kaggle, are no classes.
     labels = {sample.label for sample in samples}
     if all(label.lower() in SPLIT_NAMES or (is_generic(label) and not legacy) for label in labels):
@@ -41,7 +43,7 @@ def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
     taken = {*masks, *(sample.path for sample in samples)}
     passed_over = sorted((path for path in files if path not in taken), key=is_image)
     notes = [f"Ignored, as not images in a class folder: {examples(passed_over)}."] if passed_over else []
-    notes += [f"Ignored, as masks: {examples(masks)}."] if masks else []
+    notes += [f"Ignored, as masks: {examples(sorted(masks))}."] if masks else []
     return Listing(root, samples, _empty_classes(root, parents.get("train", parents.get(None))), notes)
 
 
@@ -68,12 +70,15 @@ def _looked_through(parents: dict[str | None, _Parts], images: list[_Parts]) -> 
     return found
 
 
-def _split_folders(root: Path, images: list[_Parts]) -> dict[str, str]:
+def _split_folders(root: Path, images: list[_Parts], legacy: bool) -> dict[str, str]:
     """Return the split of each folder that is one. A `train` that holds the images itself is a class of vehicles."""
     nested = {parts[0] for parts in images if len(parts) > 2}
     splits = {name: split for name in sorted(nested) if (split := split_named_in(name))}
     if len(set(splits.values())) < len(splits):
         raise ValueError(f"Two of the folders {examples(splits)} under {root} name the same split. Merge or move one.")
+    for name in sorted(nested) if splits and not legacy else []:
+        if name.lower() in ("eval", "evaluation") and (free := {"val", "test"} - {*splits.values()}):
+            splits[name] = "val" if "val" in free else "test"
     others = sorted(name for name in {parts[0] for parts in images if len(parts) > 1} if not split_named_in(name))
     if len(splits) == 1 and others:
         raise ValueError(

@@ -18,7 +18,7 @@ _NOT_LABELS = re.compile("submission|prediction", re.IGNORECASE)
 _BOXES = {
     ".json": re.compile(rb'"bbox"\s*:'),
     ".xml": re.compile(rb"<(ro)?bndbox>"),
-    ".txt": re.compile(rb"^\W*\d+(\s+[01]?\.\d\S*){4}", re.MULTILINE),
+    ".txt": re.compile(rb"^\W*\d+ +[01]?\.\d\S*( +[01.]\S*){3}", re.MULTILINE),
 }
 _MOST_SNIFFED = 20  # files of each kind
 
@@ -34,7 +34,13 @@ def list_labelled(root: Path, images: Path | None, options: LabelOptions) -> Lis
             if _holds_boxes(root) or (root.suffix == ".yaml" and b"names:" in root.read_bytes()):
                 raise BoxesFoundError(f"{root} annotates images with boxes.")
             raise ValueError(f"The data root {root} is not a table. Give a folder, a CSV or a JSON Lines file.")
-        return list_rows([(read_table(root, options.count_known), None)], images or root.parent, options)
+        listing = list_rows([(read_table(root, options.count_known), None)], images or root.parent, options)
+        beside = [
+            path.name for path in sorted(root.parent.glob(f"*{root.suffix}")) if split_named_in(path.name) == "val"
+        ]
+        if beside and split_named_in(root.name) == "train":
+            listing.notes.append(f"To validate on {beside[0]}, give the folder {root.parent} as the root.")
+        return listing
 
     files = list(visible_files(root))
     if not options.legacy and (tables := _label_tables(root, files, options)):

@@ -121,7 +121,7 @@ def _turn_upright(image: Image.Image) -> int:
 def _from_bands(bands: Bands, pixel_range: Range | None) -> tuple[Image.Image, Range | None]:
     pixels, levels = bands.colours, None
     if pixels.dtype != np.uint8:
-        levels = value_range(pixels)
+        levels = value_range(pixels, bands.nodata)
         pixels = to_8_bits(pixels, pixel_range or _default_range(pixels.dtype, *levels))
     image = Image.fromarray(255 - pixels if bands.is_inverted else pixels)
     if bands.alpha is not None:
@@ -150,6 +150,12 @@ def _opaque(image: Image.Image, decoding: Decoding) -> Image.Image:
         image.load()
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image.convert("RGBA")
-    shown = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+    grey, alpha = image.convert("L"), image.getchannel("A")
+    counts = alpha.histogram()
+    # A band that varies but is hardly ever clear or opaque is a measurement, unless it is all the picture there is.
+    is_band = 20 * (counts[0] + counts[255]) < sum(counts) > max(counts) and len(set(grey.getextrema())) > 1
+    if is_band and not decoding.legacy:
+        return image.convert("RGB")
+    shown = ImageStat.Stat(grey, alpha)
     is_light = not decoding.legacy and shown.count[0] and shown.mean[0] > _LIGHT
     return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image).convert("RGB")

@@ -187,6 +187,7 @@ def test_voc_names_that_repeat_between_subfolders():
 def test_one_bad_box_and_unrelated_files_do_not_stop_a_set(name, content, cause):
     touch("a.jpg", "b.jpg", "empty.json", "empty.xml")
     save(f"data/{name}", content)
+    save("data/output/instances_predictions.json", [{"bbox": [1, 2, 3, 4]}])
     save("data/output/metrics.json", '{"iteration": 19}\n{"iteration": 39}')
     assert listed()["a.jpg"] == (None, CAT)
     annotations = DetectionDataModule("data").listing.annotations.values()

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from rgc_lightning.finetune import ImageDataModule
 from tests.photos import photo, photos, touch
@@ -85,6 +86,22 @@ def test_masks_are_left_out_and_said(photo_path, mask_path):
     touch(*(f"data/{label}/{path}" for label in "ab" for path in (photo_path, mask_path)))
     assert [sample[0] for sample in listed()] == [f"a/{photo_path}", f"b/{photo_path}"]
     assert ImageDataModule("data").listing.notes == [f"Ignored, as masks: 'a/{mask_path}', 'b/{mask_path}'."]
+
+
+@pytest.mark.parametrize(("photos_in", "masks_in"), [("{}", "masks/{}"), ("{}", "{}_mask"), ("images/{}", "gt/{}")])
+def test_a_folder_of_masks_beside_the_classes_is_told_from_a_class_by_its_pixels(photos_in, masks_in):
+    for label in ("face", "mask"):
+        photo(f"data/{photos_in.format(label)}/1.png")
+        touch(mask := f"data/{masks_in.format(label)}/1.png")
+        Image.new("1", (8, 8)).save(mask)
+    assert [sample[:2] for sample in listed()] == [(f"{photos_in.format(n)}/1.png", n) for n in ("face", "mask")]
+
+
+def test_an_evaluation_folder_is_the_split_that_is_still_free():
+    touch("data/train/a/1.png", "data/eval/a/1.png")
+    assert [sample[2] for sample in listed()] == ["val", "train"]
+    touch("data/val/a/1.png")
+    assert [sample[2] for sample in listed()] == ["test", "train", "val"]
 
 
 def test_photos_of_masks_are_kept():
@@ -180,6 +197,8 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(text):
         (b"id,label\n2,cat\n", "--data.images"),
         (b"path,dx,age\na/1.png,cat,3\n", "columns are 'path', 'dx', 'age'. .*--data.label_column"),
         (b"name,label\n1,cat\n", "no column of paths"),
+        (b"image,mask\na/1.png,b/1.png\n", "which column holds the labels"),
+        (b"image,en\na/1.png,A cat sat on a mat\n", "which column holds the labels"),
         (b"file_name,text\na/1.png,A cat on a mat\n", "which column holds the labels"),
         (b'path,label\na/1.png,"cat\nb/1.png,dog\n', "line 2: a quotation mark"),
         ("path,label\na/1.png,café\n".encode("cp1252"), "CSV UTF-8"),

@@ -81,6 +81,19 @@ def test_a_tiff_whose_zero_is_white():
     assert np.array_equal(shown("a.tif")[..., 0], GREY)
 
 
+@pytest.mark.parametrize("bands", [COLOUR, DEEP])
+def test_a_fourth_band_of_a_png_is_not_alpha(bands):
+    Path("a.png").write_bytes(imagecodecs.png_encode(np.dstack([bands, bands[..., 0] // 8])))
+    assert np.array_equal(shown("a.png"), COLOUR)
+
+
+def test_pixels_with_no_data_do_not_count_in_the_range():
+    heights = GREY.astype(np.float32) + 100
+    heights[:4], heights[-4:] = -9999, np.nan
+    tifffile.imwrite("a.tif", heights, extratags=[(42113, "s", 0, "-9999")])
+    assert np.array_equal(shown("a.tif")[4:-4, :, 0], GREY[4:-4])
+
+
 def test_a_colour_png_keeps_its_low_bits():
     Path("a.png").write_bytes(imagecodecs.png_encode(COLOUR.astype(np.uint16) * 4))
     assert np.array_equal(shown("a.png", pixel_range=(0, 1020)), COLOUR)

@@ -21,8 +21,11 @@ def read_coco(root: Path, files: list[str], legacy: bool) -> Annotations:
     """Read the COCO files among `files`. Each is of the split that its name, or else its folder's, mentions."""
     candidates = [path for path in files if path.lower().endswith(".json")]
     # COCO itself keeps captions and keypoints beside its instances.
-    chosen = [path for path in candidates if PurePosixPath(path).name.startswith("instances")] or candidates
-    found = {path: each for path in chosen if (each := read_coco_file(root, path, split_of_file(path), legacy))}
+    for chosen in ([path for path in candidates if PurePosixPath(path).name.startswith("instances")], candidates):
+        if found := {
+            path: each for path in chosen if (each := read_coco_file(root, path, split_of_file(path), legacy))
+        }:
+            break
     if "train" in map(split_of_file, found):  # then a file of no split is the whole that the splits were cut from
         found = {path: annotations for path, annotations in found.items() if split_of_file(path)}
     merged = Annotations(notes=[f"COCO JSON: {examples(found)}."])

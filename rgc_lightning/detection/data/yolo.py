@@ -14,6 +14,7 @@ from rgc_lightning.images.lookup import match_images, with_forward_slashes
 from rgc_lightning.images.names import SPLIT_NAMES, split_of_folder
 
 _NAMES_FILE = re.compile(r"(^|/)(classes\.txt|[^/]*\.names|_darknet\.labels)$", re.IGNORECASE)
+_CONFIG_KEY = re.compile(rb"\b(names|nc)\W*:")
 _LABELS_FOLDER = re.compile(r"^(.*/|)labels/", re.IGNORECASE)  # the innermost
 
 
@@ -61,13 +62,15 @@ def _read_config(root: Path, files: list[str]) -> tuple[str, dict[str, Any]]:
     """Return the path and the content of the YAML file that names the classes, or two empty values."""
     found = {}
     for path in (path for path in files if path.lower().endswith((".yaml", ".yml"))):
-        if b"names" in (root / path).read_bytes():
+        if _CONFIG_KEY.search((root / path).read_bytes()):
             try:
                 # Every value stays text, so that classes such as `no` and `007` keep their names.
                 content = yaml.load("".join(read_lines(root / path)), yaml.BaseLoader)
             except yaml.YAMLError as error:
                 raise ValueError(f"{root / path} is not valid YAML: {error}.") from None
-            if isinstance(content, dict) and isinstance(content.get("names"), list | dict):
+            if isinstance(content, dict) and (
+                isinstance(content.get("names"), list | dict) or {"nc", "train"} <= {*content}
+            ):
                 found[path] = content
     if len(found) > 1:
         raise ValueError(f"Any of {examples(found)} under {root} could name the classes. Give one as the root.")
@@ -77,7 +80,7 @@ def _read_config(root: Path, files: list[str]) -> tuple[str, dict[str, Any]]:
 def _class_names(root: Path, files: list[str], config: dict[str, Any]) -> dict[str, str]:
     """Return the name of each class number. With no file to name them, there are none."""
     names = config.get("names")
-    if names is None:
+    if not isinstance(names, list | dict):
         lists = {"".join(read_lines(root / path)).strip(): path for path in files if _NAMES_FILE.search(path)}
         if len(lists) > 1:
             raise ValueError(f"{examples(lists.values())} under {root} list different classes. Add a data.yaml.")
