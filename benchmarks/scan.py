@@ -12,14 +12,14 @@ import multiprocessing
 import shutil
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import timm
 from PIL import Image
 
-from benchmarks.measuring import peak_megabytes, record
+from benchmarks.measuring import record
 from rgc_lightning.finetune import ImageDataModule
 
 SIZE, CLASSES, COPY_EVERY = 64, 100, 20
@@ -31,12 +31,11 @@ def write_images(root, count):
     for number in range(count):
         folder = root / str(number * CLASSES // count)
         folder.mkdir(parents=True, exist_ok=True)
-        if number % COPY_EVERY == 1:
-            image = image.resize((48, 48))  # noqa: F821
-            image.save(folder / f"{number - 1}.copy.jpg", quality=80)
-        else:
+        if number % COPY_EVERY != 1:
             image = Image.fromarray(random.integers(0, 256, (12, 12, 3), np.uint8)).resize((SIZE, SIZE))
             image.save(folder / f"{number}.jpg", quality=90)
+        else:
+            image.resize((48, 48)).save(folder / f"{number - 1}.copy.jpg", quality=80)
 
 
 def decode(root, cache):
@@ -58,11 +57,20 @@ def scan(root, cache):
     return {"copies_split_apart": sum(splits[path] != splits[path.replace(".copy", "")] for path in copies)}
 
 
+def private_megabytes():
+    """Return the memory that is the process's own. Pages of the mapped cache are the system's to drop."""
+    status = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) * 1024 / 1e6
+
+
 def measured(job, *arguments):
-    memory, cpu, wall = peak_megabytes(), time.process_time(), time.perf_counter()
-    figures = job(*arguments)
+    sizes, cpu, wall = [private_megabytes()], time.process_time(), time.perf_counter()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job, *arguments)
+        while wait([running], 0.1).not_done:
+            sizes.append(private_megabytes())
     seconds = {"cpu_seconds": time.process_time() - cpu, "seconds": time.perf_counter() - wall}
-    return seconds | {"megabytes": peak_megabytes() - memory} | figures
+    return seconds | {"megabytes": max(sizes) - sizes[0]} | running.result()
 
 
 def run(count, folder, repeats=3):

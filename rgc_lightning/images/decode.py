@@ -36,7 +36,7 @@ INFO = np.dtype(
     ]
 )
 _CHUNK = 8
-_MANY, _QUICK, _PATIENCE = 1000, 4e-4, 16  # files; seconds for one; slow files after which the threads take over
+_MANY, _QUICK, _PATIENCE = 1000, 6e-4, 16  # files; seconds for one; slow files after which the threads take over
 _NO_LEVELS = (math.nan, math.nan)
 
 

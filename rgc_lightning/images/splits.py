@@ -43,12 +43,14 @@ def link(count: int, *keys: Sequence[Hashable | None]) -> list[int]:
 
 def with_groups(samples: list[Sample], ids: Sequence[Hashable]) -> list[Sample]:
     """Put samples with the same id in one group: a stated one if they have any, or one named after the first."""
-    names: dict[Hashable, str] = {}
-    counts = Counter(ids)
-    for sample, each in sorted(zip(samples, ids, strict=True), key=lambda pair: pair[0].group is None):
-        if counts[each] > 1:
-            names.setdefault(each, sample.group or sample.path)
-    return [s._replace(group=names[each]) if each in names else s for s, each in zip(samples, ids, strict=True)]
+    counts, names = Counter(ids), dict[Hashable, str]()
+    linked = [row for row, each in enumerate(ids) if counts[each] > 1]
+    for row in sorted(linked, key=lambda row: samples[row].group is None):
+        names.setdefault(ids[row], samples[row].group or samples[row].path)
+    grouped = list(samples)
+    for row in linked:
+        grouped[row] = samples[row]._replace(group=names[ids[row]])
+    return grouped
 
 
 def choose_validation(
