@@ -22,10 +22,8 @@ _TOLERANCE = 0.02  # of the sum of an output's terms' magnitudes: a few rounding
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules by their names without torch.compile's wrapper; a wrapper gives way to what it wraps."""
-    return {
-        ".".join(part for part in name.split(".") if part != "_orig_mod"): module
-        for name, module in model.named_modules(remove_duplicate=False)
-    }
+    modules = model.named_modules(remove_duplicate=False)
+    return {f".{name}".replace("._orig_mod", "")[1:]: module for name, module in modules}
 
 
 def layers_of(model: nn.Module, under: str = "") -> dict[str, nn.Module]:
@@ -163,7 +161,8 @@ def change_with_copies(model: nn.Module, holders: Iterable[Any], values: dict[Te
     Copies are looked for in `model` and in the attributes of `holders`. A library's average is known by its class,
     and any other copy by its equal parameters.
     """
-    originals = [part for part in model.modules() if any(each in values for each in part.parameters())]
+    owners = [name for name, part in model.named_modules() if any(p in values for p in part.parameters(recurse=False))]
+    originals = [part for name, part in model.named_modules() if any(is_within(owner, name) for owner in owners)]
     copied: dict[Tensor, Tensor] = {}
     twins = list(_possible_copies(model, holders))
     for (twin, is_average), original in itertools.product(twins, originals):

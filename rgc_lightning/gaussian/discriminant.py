@@ -167,6 +167,14 @@ class Discriminant:
         # On a CPU the search is most of a wide solve. With rows to spare it is well conditioned, and float32 is enough.
         if ridge == "auto" and is_host(device) and _WIDE <= len(self.centre) <= self.counts.sum() / 2:
             matrices = [each.float() for each in matrices]
+        elif (
+            ridge == "auto"
+            and len(order) == self.counts.sum()
+            and len(order) + len(self.means) < 0.7 * len(self.centre)
+        ):
+            # All the rows are here, and span few dimensions, so the search can stay within those.
+            residuals, means = torch.linalg.qr(torch.cat(matrices[1:]).T, "r").R.T.split([len(order), len(self.means)])
+            matrices = [residuals.T @ residuals / len(order), residuals, means]
         whiten, sizes = whitening(*matrices, many=ridge == "auto"), [each.numel() for each in blocks]
         judged = rows._replace(features=rows.targets).at(scored)
 

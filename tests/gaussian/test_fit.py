@@ -97,6 +97,12 @@ def test_the_default_head_does_not_depend_on_the_features_units():
     torch.testing.assert_close(fit(moved, labels).head.logits(moved), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_search_within_the_span_of_few_rows_gives_the_scale_of_a_full_one():
+    features, labels = blobs(40, 200, distance=0.2)
+    searched = fit(features, labels)
+    torch.testing.assert_close(fit(features, labels, ridge=searched.ridge).head, searched.head)
+
+
 def test_a_wide_search_in_float32_gives_the_head_of_float64(monkeypatch):
     features, labels = blobs(600, 200, distance=0.1)
     features = (features * torch.logspace(-2, 0, 200) @ torch.randn(200, 200)).relu()
