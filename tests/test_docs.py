@@ -31,6 +31,7 @@ PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted((PROJECT / 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # What a block asks for that needs a download or a GPU, and what stands in for it.
 STAND_INS = {
+    'create_model("resnet18", pretrained=True)': 'create_model("test_resnet")',
     '"resnet18"': '"test_resnet", pretrained=False, image_size=32',
     '"faster_rcnn"': '"faster_rcnn", "test_resnet", pretrained=False, fpn_channels=64, image_size=64',
     ".cuda()": "",
@@ -53,8 +54,10 @@ def write_pixels():
 
 def shrinking_flags(args):
     line = " ".join(args)
-    if args[0] not in ("fit", "compare", "demo") or "--ckpt_path" in args:
+    if args[0] not in ("solve", "fit", "compare", "demo") or "--ckpt_path" in args:
         return []
+    if args[0] == "solve":
+        return SMALL
     flags = ["--seeds", "0", "--lrs", "0.001"] if args[0] != "fit" else []
     if "gated_softmax.yaml" in line:
         return ["--trainer.max_epochs=1", *(["--model.pretrain_steps=2"] if "pretrain" in line else [])]

@@ -1,7 +1,10 @@
 """A task that a small untrained network's middle blocks can solve, and its last layer cannot."""
 
+from pathlib import Path
+
 import timm
 import torch
+from PIL import Image
 from torch import nn
 
 from rgc_lightning import MultiDepthClassifier
@@ -29,3 +32,15 @@ def multi_depth(classes=4, dead_top=False):
     for parameter in model.backbone.layer4.parameters() if dead_top else ():
         nn.init.zeros_(parameter)
     return model
+
+
+def gratings(root, names="abcd", each=12, seed=0):
+    """Write class folders. The letter of a class gives the direction of its gratings."""
+    images, labels = textures(8 * each, classes=8, seed=seed)
+    for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+        if (name := "aebfcgdh"[label]) in names:
+            (Path(root) / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray((128 + 50 * image).clamp(0, 255).byte().permute(1, 2, 0).numpy()).save(
+                f"{root}/{name}/{seed}-{index}.png"
+            )
+    return root

@@ -52,7 +52,7 @@ def run_pair(data, settings, budgets, starts, first):
     _, backbone, _, _, optimizer = settings
     network = timm.create_model(backbone, pretrained=True)
     starts = [start for start in starts if start != "paper" or network.num_classes]  # it needs a pretrained head
-    first = first or default_learning_rate(network, optimizer, bool(batch_norms(network)))
+    first = first or default_learning_rate(network, optimizer, bool(batch_norms(network)), float("inf"))
     rates = dict.fromkeys(starts, first)
     if "rgc" in starts:  # with no steps there is nothing to tune, and nothing random
         trial_of(data, cell_here(*settings, 0), "rgc", first, SEEDS[0])

@@ -38,6 +38,15 @@ def _run(command: str, args: Sequence[str], classes: Classes) -> None:
     Run(settings, command, **classes).execute()
 
 
+def _solve(command: str, args: Sequence[str], classes: Classes) -> None:
+    if any(arg.endswith(("ObjectDetector", "GatedSoftmaxClassifier")) for arg in args):
+        raise ValueError("`solve` makes an image classifier. For another model, use `fit --trainer.max_epochs 0`.")
+    settings = parse(command, ["--preset", "solve", *args], classes)
+    from rgc_lightning.runs.run import Run
+
+    Run(settings, "fit", **classes).execute()
+
+
 def _use_checkpoint(command: str, args: Sequence[str], classes: Classes) -> None:
     parser = _Parser(command)
     add = parser.add_argument
@@ -55,7 +64,7 @@ def _use_checkpoint(command: str, args: Sequence[str], classes: Classes) -> None
         add("--trainer.precision", dest="precision", help="such as 32-true; default: the fastest")
     else:
         add("--output", type=Path, required=True, help="the folder to write")
-        add("--format", choices=["timm", "onnx", "both"], help="default: timm")
+        add("--format", choices=["timm", "onnx", "both"], help="default: timm, and onnx for a multi-depth model")
         add("--overwrite", action="store_true", help="replace an earlier export")
     options = vars(parser.parse_args(args))
     import_libraries()
@@ -105,6 +114,7 @@ def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str], Classes], None]]] = {
+    "solve": ("Make a classifier from one pass over a folder or a CSV of images, with no training.", _solve),
     "fit": ("Fine-tune a classifier on a folder or a CSV of images, or a detector on COCO JSON or VOC XML.", _run),
     "validate": ("Score a checkpoint on the validation split.", _run),
     "test": ("Score a checkpoint on the test split, and report its mistakes.", _run),

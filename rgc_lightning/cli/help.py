@@ -7,7 +7,7 @@ from jsonargparse import DefaultHelpFormatter
 from typing_extensions import override
 
 _TRAINER_FLAGS = {
-    "max_epochs": "Epochs to train. By default 10, or 0 for a frozen backbone with RGC.",
+    "max_epochs": "Epochs to train. By default 10, or 0 for `solve` and for a frozen backbone with RGC.",
     "max_steps": "Steps to train, in place of epochs.",
     "precision": "Such as 32-true or bf16-mixed. By default the fastest that the hardware has.",
     "accelerator": "Such as cpu or gpu.",

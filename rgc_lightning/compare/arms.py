@@ -23,6 +23,9 @@ _RGC_GRID = ((1, None), (0.25, 2), (0.5, 20))
 ARMS = {
     "rand": Arm("RAND", PRESETS["rand"], ((1, 10), (0.5, 100), (0.25, 30))),
     "rgc": Arm("RGC", {"init": "rgc"}, _RGC_GRID),
+    "multi_depth": Arm(
+        "RGC (multi-depth)", {"init": "rgc", "model.multi_depth": True}, ((1, None), (0.5, 2), (0.25, 4))
+    ),
     "paper": Arm("RGC (paper)", PRESETS["paper"], ((1, 1), (0.5, 1), (0.25, 1))),
     "probe": Arm("Linear probe", {"init": "rand", "model.freeze_backbone": True}, ((1, 10), (2, 30), (0.5, 4))),
 }

@@ -49,7 +49,7 @@ ACCURACY = Measure(
     {ImageClassifier.score: "Validation accuracy", "val/loss": "Validation loss"},
     lambda outcomes: [int(each.label == each.predicted) for each in outcomes],
     (WORST_MISTAKES, "Worst mistakes"),
-    optional_arms=("paper", "probe"),
+    optional_arms=("multi_depth", "paper", "probe"),
 )
 MAP = Measure(
     ObjectDetector.score,
@@ -64,7 +64,7 @@ LABELS_MAP = Measure(
     {Multilabel.score: "Validation mAP", "val/f1": "Validation F1", "val/loss": "Validation loss"},
     jackknife(map_of),
     ACCURACY.gallery,
-    optional_arms=("probe",),
+    optional_arms=("multi_depth", "probe"),
 )
 R2 = Measure(
     Regression.score,
@@ -72,7 +72,7 @@ R2 = Measure(
     {Regression.score: "Validation R²", "val/mae": "Validation mean absolute error"},
     jackknife(r2_of),
     ACCURACY.gallery,
-    optional_arms=("probe",),
+    optional_arms=("multi_depth", "probe"),
     is_share=False,
 )
 MEASURES = {measure.score: measure for measure in (ACCURACY, MAP, LABELS_MAP, R2)}

@@ -57,7 +57,8 @@ class Record:
     @property
     def defaults(self) -> Settings:
         """The settings that a study of an earlier format needs under the user's flags."""
-        return flatten({"data": format_1.DATA_SETTINGS}) if self.is_legacy else {}
+        model = {"rebase_bn": False, "solve_again": False} if self.score == "val/acc" else {}
+        return flatten({"data": format_1.DATA_SETTINGS, "model": model}) if self.is_legacy else {}
 
     def write(self, folder: Path) -> None:
         write_json(folder / STUDY_FILE, asdict(self))

@@ -1,5 +1,6 @@
 """The LightningModule."""
 
+import math
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -14,11 +15,14 @@ from typing_extensions import override
 from rgc_lightning.devices import is_host
 from rgc_lightning.finetune import network as networks
 from rgc_lightning.finetune import optimization
+from rgc_lightning.finetune.batch_norm import has_statistics, rebase_norms
 from rgc_lightning.finetune.datamodule import ImageDataModule
+from rgc_lightning.finetune.earlier_run import EarlierRun
 from rgc_lightning.finetune.mixing import MixupCutMix
 from rgc_lightning.finetune.multilabel import Multilabel
 from rgc_lightning.finetune.objective import Multiclass, Objective
 from rgc_lightning.finetune.regression import Regression
+from rgc_lightning.finetune.solve_again import SolveAgain
 from rgc_lightning.images.listing import Task
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
@@ -42,13 +46,13 @@ class ImageClassifier(FineTuneModule):
         class_names: The classes in the order of the logits, in place of `num_classes`.
         image_size: Needed only without an `ImageDataModule`, by backbones that are built for one size.
         pretrained: Start from timm's pretrained weights.
-        weights: A local file of backbone weights, or an earlier run's checkpoint, to start from instead.
+        weights: A file of backbone weights to start from instead, or a run's checkpoint, with its head and split.
         backbone_args: More arguments for `timm.create_model`, such as drop_path_rate.
         optimizer: AdamW, or SGD with momentum 0.9.
-        lr: The peak learning rate. By default it follows from the size of the pretrained weights.
+        lr: The peak learning rate. By default it follows from the size of the pretrained weights and from the steps.
         weight_decay: By default 0.05 for AdamW and 0.0005 for SGD. Biases and norms have none.
         warmup: Share of the steps in which the rate rises.
-        head_lr_multiplier: The head's rate over the backbone's. By default 1, or 4 for AdamW without BatchNorm.
+        head_lr_multiplier: The head's rate over the backbone's. By default 1 to 4, as that rate is lowered.
         layer_decay: Each layer's rate over that of the layer after it.
         label_smoothing: Share of each training label that is spread over all classes. Only for multiclass.
         mixup: Alpha of mixup; 0 for none.
@@ -61,6 +65,9 @@ class ImageClassifier(FineTuneModule):
         gated_factors: Factors of that head; by default it is not factored.
         compile: Run the backbone through `torch.compile`, which pays on long runs.
         task: Needed only without an `ImageDataModule`, if it is not "multiclass".
+        multi_depth: Let the head read the backbone's blocks as well as its last layer. It exports as ONNX only.
+        rebase_bn: Before training, move BatchNorm's statistics to the data's, keeping the pretrained features.
+        solve_again: With RGC, solve the head again after the last step. By default if multi-depth, or under 160 steps.
     """
 
     kind = "rgc_lightning.finetune.ImageClassifier"
@@ -97,6 +104,9 @@ class ImageClassifier(FineTuneModule):
         gated_factors: int | None = None,
         compile: bool = False,
         task: Task | None = None,
+        multi_depth: bool = False,
+        rebase_bn: bool = True,
+        solve_again: bool | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -109,6 +119,10 @@ class ImageClassifier(FineTuneModule):
             raise ValueError(f"Expected `task` to be one of {list(OBJECTIVES)}, got {task!r}.")
         self.class_names, self.task = class_names, task
         self.preprocessing = Preprocessing.from_timm(self.meta_model.pretrained_cfg, image_size)
+        self._earlier = EarlierRun.find(weights, self.kind)
+        if self._earlier:
+            self.provenance = self._earlier.provenance
+            self.preprocessing = self._earlier.preprocessing(self.preprocessing, image_size)
         if count := len(class_names or ()) or num_classes:
             self._build(count)
 
@@ -128,6 +142,9 @@ class ImageClassifier(FineTuneModule):
             self.task = data.task
             if hasattr(self, "network"):
                 self._build_objective()
+        if self._earlier and not hasattr(self, "network"):
+            self.class_names = self._earlier.known_first(data.class_names)
+            data.configure(self.input_spec())
         if self.hparams["gated_hidden"] and self.task != "multiclass":
             raise ValueError(f"A gated softmax head gives one class for each image, but the task is {self.task}.")
         self.score, self.evaluation_class = OBJECTIVES[self.task].score, OBJECTIVES[self.task].evaluation_class
@@ -155,17 +172,25 @@ class ImageClassifier(FineTuneModule):
 
     @override
     def _fit_callbacks(self) -> list[Callback]:
-        return [*super()._fit_callbacks(), *([RampedAverage(self.hparams["ema"])] if self.hparams["ema"] else [])]
+        averages = [RampedAverage(self.hparams["ema"])] if self.hparams["ema"] else []
+        return [*super()._fit_callbacks(), *averages, SolveAgain()]
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, trainer = self.hparams, self.trainer
         name = settings["optimizer"]
         batch_statistics = bool(batch_norms(self.network)) and not settings["freeze_bn"]
+        # An untrained network has no features worth keeping, unless an earlier run has solved a head for them.
+        rebases = settings["rebase_bn"] and (self._earlier or has_statistics(self.network))
+        # A short run's lower learning rate goes with rebased norms. A trial step stands for a run of any length.
+        follows_steps = settings["lr"] is None and rebases and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        steps = (follows_steps and planned_steps(trainer)) or math.inf
         if settings["lr"] is None:
-            settings["lr"] = optimization.default_learning_rate(self.network, name, batch_statistics)
+            settings["lr"] = optimization.default_learning_rate(self.network, name, batch_statistics, steps)
         if settings["head_lr_multiplier"] is None:
-            settings["head_lr_multiplier"] = optimization.default_head_multiplier(name, batch_statistics)
+            settings["head_lr_multiplier"] = optimization.backbone_slowdown(name, batch_statistics, steps)
+        if rebases and planned_steps(trainer) and not trainer.ckpt_path:
+            rebase_norms(trainer, self.network)  # here, because this is the last hook before RGCHeadInit's
         if is_host(trainer.strategy.root_device) and trainer.precision.startswith("bf16"):
             networks.unfuse_attention(self.network, self.preprocessing.size)
         decay = optimization.WEIGHT_DECAY[name] if settings["weight_decay"] is None else settings["weight_decay"]
@@ -246,7 +271,7 @@ class ImageClassifier(FineTuneModule):
         if self.meta_model.pretrained_cfg.get("fixed_input_size"):
             arguments["img_size"] = self.preprocessing.size
         self.network = networks.create_network(
-            settings["backbone"], settings["pretrained"], settings["weights"], arguments
+            settings["backbone"], settings["pretrained"], settings["weights"], arguments, settings["multi_depth"]
         )
         if settings["gated_hidden"]:
             networks.install_gated_head(self.network, settings["gated_hidden"], settings["gated_factors"])
@@ -258,6 +283,8 @@ class ImageClassifier(FineTuneModule):
             self.network.compile()
         self.mixing = MixupCutMix(num_classes, settings["mixup"], settings["cutmix"])
         self._build_objective()
+        if self._earlier and self.class_names:
+            self._earlier.copy_head(self.network, self.objective, self.class_names, self.task or "multiclass")
         self.train(self.training)
 
     def _build_objective(self) -> None:

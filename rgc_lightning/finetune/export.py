@@ -17,16 +17,21 @@ from rgc_lightning.output.console import say
 ExportFormat = Literal["timm", "onnx", "both"]
 
 
-def export(model: ImageClassifier, output: Path, format: ExportFormat = "timm", overwrite: bool = False) -> None:
-    """Write config.json and model.safetensors for timm, model.onnx, or both into the folder `output`."""
+def export(model: ImageClassifier, output: Path, format: ExportFormat | None = None, overwrite: bool = False) -> None:
+    """Write config.json and model.safetensors for timm, model.onnx, or both into the folder `output`.
+
+    The default is timm's format, or ONNX for a multi-depth model.
+    """
+    format = format or ("onnx" if model.hparams["multi_depth"] else "timm")
     targets = {"timm": ["config.json", "model.safetensors"], "onnx": ["model.onnx"]}
     formats = list(targets) if format == "both" else [format]
     if not overwrite and (taken := [name for each in formats for name in targets[each] if (output / name).exists()]):
         raise FileExistsError(f"{output / taken[0]} exists. Choose another --output, or pass --overwrite.")
     if "onnx" in formats and not find_spec("onnxscript"):
         raise ModuleNotFoundError("ONNX needs an extra: pip install onnx onnxscript")
-    if "timm" in formats and model.hparams["gated_hidden"]:
-        raise ValueError("timm has no gated softmax head, so it could not load this model. Use --format onnx.")
+    for setting, head in (("gated_hidden", "gated softmax"), ("multi_depth", "multi-depth")):
+        if "timm" in formats and model.hparams[setting]:
+            raise ValueError(f"timm has no {head} head, so it could not load this model. Use --format onnx.")
     model.to(memory_format=torch.contiguous_format)  # safetensors holds no other layout
     output.mkdir(parents=True, exist_ok=True)
     # An earlier export is replaced only once all of this one is written.

@@ -5,30 +5,34 @@ from timm.optim import param_groups_layer_decay
 from torch import nn
 
 from rgc_lightning.finetune.network import head_parameters
-from rgc_lightning.training.optimization import Groups, OptimizerName, parameter_groups
+from rgc_lightning.training.optimization import SHORT_RUN, Groups, OptimizerName, parameter_groups
 
 TITLES = {"adamw": "AdamW", "sgd": "SGD"}
 WEIGHT_DECAY = {"adamw": 0.05, "sgd": 5e-4}
 _RELATIVE_LR = 0.012  # AdamW's peak learning rate over the typical weight
-_SLOWDOWN = 4.0  # how many times smaller that is without BatchNorm
+_SLOWDOWN = 4.0  # how many times smaller that is without BatchNorm, and in the shortest runs
 
 
-def default_learning_rate(network: nn.Module, optimizer: OptimizerName, batch_statistics: bool) -> float:
+def backbone_slowdown(optimizer: OptimizerName, batch_statistics: bool, steps: float) -> float:
+    """Return by how much AdamW's default learning rate is lowered for the backbone. The head keeps the full one.
+
+    A network whose BatchNorm uses `batch_statistics` can take larger steps, because the norm undoes the change of
+    scale that a step causes. But it needs enough `steps` to recover from them.
+    """
+    if optimizer == "sgd":
+        return 1.0
+    return round(min(max(SHORT_RUN / steps, 1) ** 0.5, _SLOWDOWN), 1) if batch_statistics else _SLOWDOWN
+
+
+def default_learning_rate(network: nn.Module, optimizer: OptimizerName, batch_statistics: bool, steps: float) -> float:
     """Return a learning rate in proportion to the pretrained weights, which differ tenfold between checkpoints.
 
-    Adam moves every weight by about the learning rate, whatever its size. A network whose BatchNorm uses
-    `batch_statistics` can take larger steps, because the norm undoes the change of scale that a step causes.
+    Adam moves every weight by about the learning rate, whatever its size.
     """
     if optimizer == "sgd":
         return 0.03 if batch_statistics else 0.001
     typical = torch.stack([each.detach().float().std() for each in network.parameters() if each.ndim > 1]).nanmedian()
-    share = _RELATIVE_LR if batch_statistics else _RELATIVE_LR / _SLOWDOWN
-    return float(f"{float(typical) * share:.1g}")
-
-
-def default_head_multiplier(optimizer: OptimizerName, batch_statistics: bool) -> float:
-    """Return the head's default learning-rate multiplier. Only the backbone needs to slow down without BatchNorm."""
-    return _SLOWDOWN if optimizer == "adamw" and not batch_statistics else 1.0
+    return float(f"{float(typical) * _RELATIVE_LR / backbone_slowdown(optimizer, batch_statistics, steps):.1g}")
 
 
 def layerwise_groups(

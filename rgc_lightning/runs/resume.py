@@ -1,18 +1,22 @@
 """What a run takes from the checkpoint that it starts from, and which of those settings flags may change."""
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
+from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.runs.folder import BEST, LAST, RunFolder, find_checkpoint, read_metrics
 from rgc_lightning.runs.schema import Classes, choose_classes
-from rgc_lightning.runs.settings import Settings, flatten
+from rgc_lightning.runs.settings import SOLVE_BACKBONE, Settings, flatten
 from rgc_lightning.training.checkpoints import kind_of, read_checkpoint
 
 _FIXED = ("model", "data", "rgc", "init", "seed_everything")
 _FREE = ("data.root", "data.images", "data.cache_dir", "data.cache_gb", "model.compile")
 _COLUMNS = ("data.path_column", "data.label_column", "data.split_column", "data.group_column")
 _FREE_TO_EVALUATE = ("data.batch_size", "data.format", "data.group_copies", *_COLUMNS)
+_SPLIT = ("data.val_fraction", "data.split_seed", "data.group_copies")
+_NETWORK = ("backbone", "backbone_args", "multi_depth", "gated_hidden", "gated_factors")
 # When the first setting is changed, the stored value of the second would defeat it, and gives way to the third.
 _SUPERSEDES = (
     ("data.root", "data.images", None),
@@ -23,6 +27,9 @@ _SUPERSEDES = (
 
 class Origin:
     """The checkpoint that `given` settings name, if any. This is the one place that reads a checkpoint's settings.
+
+    "ckpt_path" continues or scores a run, and fixes its settings. "model.weights" starts a new run from one, and only
+    suggests them.
 
     It keeps no tensor that maps the file, because Windows cannot replace a mapped file, as a resumed run has to.
 
@@ -41,9 +48,14 @@ class Origin:
         self.model_arguments: dict[str, Any] = {}
         self.data_state: dict[str, Any] | None = None
         self.run_id: str | None = None
+        root = given.get("trainer.default_root_dir")
         if name := given.get("ckpt_path"):
-            root = given.get("trainer.default_root_dir")
             self._read(find_checkpoint(name, root, LAST if command == "fit" else BEST), given, classes)
+            return
+        if given.get("preset") == "solve":
+            self.defaults = {"model.backbone": SOLVE_BACKBONE}
+        if (weights := Path(given.get("model.weights") or "").expanduser()).suffix == ".ckpt" and weights.is_file():
+            self.defaults |= _to_go_on_from(read_checkpoint(weights), given, choose_classes(given, classes))
 
     def apply(self, given: Settings) -> Settings:
         """Return `given` over the checkpoint's settings."""
@@ -57,12 +69,16 @@ class Origin:
     def refuse_changes(self, settings: Settings) -> None:
         """Raise if `settings` differ where the checkpoint's state would silently win, or lose its meaning."""
         free = _FREE if self._command == "fit" else _FREE + _FREE_TO_EVALUATE
-        for key, value in self.defaults.items():
+        for key, value in self.defaults.items() if self.path else ():
             if key.split(".")[0] in _FIXED and key not in free and settings.get(key, value) != value:
                 raise ValueError(
                     f"The checkpoint has {key}={value!r}, so --{key} {settings[key]} cannot apply to it. Leave the "
                     "flag out, or start a new run."
                 )
+
+    def changes_split(self, settings: Settings) -> bool:
+        """Return whether `settings` ask for another split than the run that "model.weights" names had."""
+        return not self.path and any(settings[key] != self.defaults[key] for key in _SPLIT if key in self.defaults)
 
     def _read(self, path: Path, given: Settings, classes: Classes) -> None:
         self.path, checkpoint = path, read_checkpoint(path)
@@ -80,3 +96,21 @@ class Origin:
             self.defaults = flatten({"model": self.model_arguments | ({} if is_expected else {"class_path": kind})})
         data_class = choose_classes(self.defaults | given, classes)["datamodule_class"]
         self.data_state = copy.deepcopy(checkpoint.get(data_class.__qualname__))
+
+
+def _to_go_on_from(checkpoint: dict[str, Any], given: Settings, classes: Classes) -> Settings:
+    """Return a classifier's network and image size, and on the same data all of its data settings."""
+    if kind_of(checkpoint) != ImageClassifier.kind or not issubclass(classes["model_class"], ImageClassifier):
+        return {}
+    arguments, record = checkpoint["hyper_parameters"], checkpoint.get("callbacks", {}).get(RunFolder.__qualname__)
+    data = {key: each for key, each in flatten(record["settings"] if record else {}).items() if key.startswith("data.")}
+    root = data.get("data.root")
+    if root is None or str(Path(given.get("data.root") or root).expanduser().absolute()) != root:
+        data = {key: each for key, each in data.items() if key in _SPLIT}
+    settings = {f"model.{name}": arguments[name] for name in _NETWORK if arguments.get(name)} | data
+
+    def is_taken(section: str, name: str) -> bool:
+        parameters = inspect.signature(classes["model_class" if section == "model" else "datamodule_class"]).parameters
+        return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    return {key: each for key, each in settings.items() if is_taken(*key.split(".")) and key != "data.class_path"}

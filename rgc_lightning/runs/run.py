@@ -81,6 +81,8 @@ class Run:
             if self._origin.data_state:
                 self.datamodule.load_state_dict(self._origin.data_state)
             if is_built_in:
+                if self._origin.changes_split(self.settings):
+                    self.model.provenance = None
                 self.model.read_task(self.datamodule)
             _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
         self.id = self._origin.run_id or uuid.uuid4().hex[:12]
@@ -91,7 +93,7 @@ class Run:
     def folder(self) -> Path:
         resumed = self._origin.path.parent if self._origin.path and self._origin.run_id else None
         root = Path(self.settings["trainer.default_root_dir"] or DEFAULT_ROOT)
-        return self._folder or resumed or folders.new_folder(root, self.command)
+        return self._folder or resumed or folders.new_folder(root, "solve" if self._is_solve else self.command)
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -126,7 +128,7 @@ class Run:
                     logger.experiment.log(self.evaluation.media())
                 logger.experiment.finish()
         metrics = folders.read_metrics(self.folder)
-        for name in ("initial", "final") if self.command == "fit" else ("",):
+        for name in ("final",) if self._is_solve else ("initial", "final") if self.command == "fit" else ("",):
             figures = {key: value for key, value in metrics.get(name, metrics).items() if key != "step"}
             say(f"{name or self.command}: " + ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
         losses = metrics.get("final", {}).get("val/loss", 0), trainer.callback_metrics.get("train/loss", 0)
@@ -135,13 +137,23 @@ class Run:
         say(f"Run folder: {self.folder}")
         return metrics
 
+    @property
+    def _is_solve(self) -> bool:
+        return self.settings["preset"] == "solve"
+
     def _choose_length(self) -> None:
         settings = self.settings
+        is_frozen = settings.get("model.freeze_backbone") and settings["init"] == "rgc"
         if settings["trainer.max_epochs"] is None and settings["trainer.max_steps"] == -1:
-            is_closed_form = settings.get("model.freeze_backbone") and settings["init"] == "rgc"
-            settings["trainer.max_epochs"] = 0 if is_closed_form else DEFAULT_EPOCHS
-            if is_closed_form and settings["rgc.max_samples"] == "auto":
-                settings["rgc.max_samples"] = None  # the feature pass is all the training there is
+            settings["trainer.max_epochs"] = 0 if is_frozen else DEFAULT_EPOCHS
+        if self._is_solve and (settings["trainer.max_epochs"] or settings["trainer.max_steps"] > 0):
+            raise ValueError("`solve` takes no training steps. To go on from it, use `fit --model.weights RUN.ckpt`.")
+        if self._is_solve and settings["init"] != "rgc":
+            raise ValueError(f"`solve` is the closed form, so --init {settings['init']} cannot apply to it.")
+        # The feature pass is all the training there is. A multi-depth head keeps its rows, and bounds them itself.
+        is_closed_form = (is_frozen or self._is_solve) and settings["trainer.max_epochs"] == 0
+        if is_closed_form and settings["rgc.max_samples"] == "auto" and not settings.get("model.multi_depth"):
+            settings["rgc.max_samples"] = None
 
     def _callbacks(self, options: dict[str, Any]) -> list[Callback]:
         callbacks: list[Callback] = _as_list(options["callbacks"])

@@ -12,16 +12,26 @@ Settings = dict[str, Any]
 SECTIONS = ("trainer", "model", "data", "rgc")
 DEFAULT_ROOT = "runs"
 DEFAULT_PROJECT = "rgc-lightning"
+SOLVE_BACKBONE = "vit_small_patch14_dinov2"
 PRESETS: dict[str, Settings] = {
     "rand": {"init": "rand", "model.head_lr_multiplier": 10.0},
     "paper": {
         "init": "rgc",
         "model.head_lr_multiplier": 1.0,
+        "model.rebase_bn": False,
+        "model.solve_again": False,
         "rgc.ridge": 0.1,
         "rgc.calibration": "pretrained",
         "rgc.priors": "uniform",
         "rgc.norm_stats": "running",
         "rgc.max_samples": None,
+    },
+    "solve": {
+        "init": "rgc",
+        "model.multi_depth": True,
+        "trainer.max_epochs": 0,
+        "rgc.norm_stats": "running",
+        "rgc.overwrite": True,
     },
 }
 

@@ -23,6 +23,11 @@ _MOST_VALUES = 2**29  # of the kept rows: 2 GiB
 _TOTAL_VARIANCE = 256.0  # of the head's input: like that of a last layer, so that the usual learning rates suit
 
 
+def most_rows(width: int) -> int:
+    """Return how many rows of `width` features are read at most, unless the user asks for more."""
+    return max(_WIDEST, _MOST_VALUES // width)
+
+
 class _KeptRows(list[Rows]):
     """Stands in for a task's summary. The depths have to be chosen before any moments can be taken."""
 
@@ -54,7 +59,8 @@ class MultiDepth(Task):
 
     @override
     def sample_limit(self, run: RunLength) -> int:
-        return min(super().sample_limit(run), max(_WIDEST, _MOST_VALUES // self.head.num_features))
+        most = most_rows(self.head.num_features)
+        return most if run == RunLength() else min(super().sample_limit(run), most)
 
     @override
     def add(self, response: Any, weights: Tensor, groups: Tensor) -> None:

@@ -12,6 +12,12 @@ from rgc_lightning.devices import synchronize
 SECONDS = "time/seconds"
 
 
+def is_last_step(trainer: Trainer) -> bool:
+    """Return whether the batch that has just been trained on ends the planned run."""
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return ends_last_epoch or trainer.global_step == trainer.max_steps
+
+
 class ValidationCurve(Callback):
     """Validates in full before the first step and after the last, and logs each validation against seconds too.
 
@@ -52,8 +58,7 @@ class ValidationCurve(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        if ends_last_epoch or trainer.global_step == trainer.max_steps:
+        if is_last_step(trainer):
             # Lightning validates before it stops on request, but not when a limit falls between two checks.
             trainer.should_stop, trainer.check_val_every_n_epoch = True, self._cadence and 1
 

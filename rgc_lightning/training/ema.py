@@ -21,6 +21,11 @@ class RampedAverage(WeightAveraging):
             pl_module.configure_model()
             self._average_model = _RampedModel(pl_module, trainer.strategy.root_device, self._decay)
 
+    def copy_to(self, pl_module: LightningModule) -> None:
+        """Give `pl_module` the average, as the end of training does."""
+        assert self._average_model is not None
+        pl_module.load_state_dict(self._average_model.module.state_dict())
+
 
 class _RampedModel(AveragedModel):
     """torch's update waits for the device to read its counter, and corrupts integer buffers by averaging them."""

@@ -14,6 +14,8 @@ from rgc_lightning.devices import has_fused_optimizers
 OptimizerName = Literal["adamw", "sgd"]
 Groups = list[dict[str, Any]]
 
+SHORT_RUN = 160  # a run of fewer steps lowers the learning rate, and ends by solving the head again
+
 # In fp16, each overflow skips a step and halves the loss scale. A pretrained MobileNetV3 under a random head overflows
 # at 512, so torch's start would cost it eight steps. The scale still doubles every 2,000 steps that do not overflow.
 _TORCH_LOSS_SCALE, _LOSS_SCALE = 65536.0, 64.0

@@ -1,0 +1,80 @@
+"""What a classifier takes from the checkpoint of an earlier run that `weights` names."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from rgc_lightning.finetune.network import head_names
+from rgc_lightning.finetune.objective import Objective
+from rgc_lightning.images.preprocessing import Preprocessing
+from rgc_lightning.images.provenance import Provenance
+from rgc_lightning.layers.gated_softmax import GatedSoftmax
+from rgc_lightning.layers.multi_depth import MultiDepthClassifier
+from rgc_lightning.training.checkpoints import METADATA_KEY, kind_of, read_checkpoint
+
+
+class EarlierRun:
+    """The classes, the preprocessing and the split of a classifier's checkpoint. It keeps none of the weights.
+
+    Attributes:
+        provenance: The data that it was trained on, by which the same images are held out again.
+    """
+
+    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        metadata, self._path = checkpoint[METADATA_KEY], path
+        self._class_names: list[str] = metadata["class_names"]
+        self._preprocessing = Preprocessing(**metadata["preprocessing"])
+        self._task = checkpoint["hyper_parameters"].get("task", "multiclass")
+        provenance = Provenance.find(checkpoint)
+        self.provenance = provenance and provenance._replace(trained=provenance.trained.clone())
+
+    @classmethod
+    def find(cls, weights: str | None, kind: str) -> Self | None:
+        """Return None unless the file `weights` was saved by a model of this `kind`."""
+        path = Path(weights or "").expanduser()
+        if path.suffix == ".ckpt" and path.is_file() and kind_of(checkpoint := read_checkpoint(path)) == kind:
+            return cls(path, checkpoint)
+        return None
+
+    def preprocessing(self, default: Preprocessing, size: int | None) -> Preprocessing:
+        """Return `default` with the normalisation that the weights were trained on, and by default their size."""
+        saved = self._preprocessing
+        return replace(default, size=size or saved.size, mean=saved.mean, std=saved.std)
+
+    def known_first(self, names: list[str]) -> list[str]:
+        """Order `names` as in the checkpoint, and the new ones last, where RGC looks for classes that were added."""
+        wanted, known = set(names), set(self._class_names)
+        return [name for name in self._class_names if name in wanted] + [name for name in names if name not in known]
+
+    @torch.no_grad()
+    def copy_head(self, network: nn.Module, objective: Objective, names: list[str], task: str) -> None:
+        """Copy the checkpoint's weights for those of `names` that it has, if its head is of `network`'s kind."""
+        places = {name: place for place, name in enumerate(self._class_names)}
+        pairs = [(row, places[name]) for row, name in enumerate(names) if name in places]
+        # A regression's outputs are standardised all together, by either the old targets or the new.
+        if task != self._task or len(pairs) < (len(names) if task == "regression" else 1):
+            return
+        rows, saved_rows = map(list, zip(*pairs, strict=True))
+        checkpoint = read_checkpoint(self._path)
+        saved = {key.removeprefix("network."): each for key, each in checkpoint["state_dict"].items()}
+        if isinstance(network, MultiDepthClassifier) != any(key.startswith("backbone.") for key in saved):
+            return
+        for name in head_names(network):
+            head = network.get_submodule(name)
+            own = head.state_dict()
+            theirs = {key.removeprefix(f"{name}."): each for key, each in saved.items() if key.startswith(f"{name}.")}
+            if own.keys() != theirs.keys() or any(own[key].shape[1:] != theirs[key].shape[1:] for key in own):
+                return
+            if not isinstance(head, GatedSoftmax):
+                for key, values in own.items():
+                    values[rows] = theirs[key][saved_rows].to(values)
+            elif names == self._class_names:  # its classes share weights, so it is kept whole or not at all
+                head.load_state_dict(theirs)
+        if isinstance(network, MultiDepthClassifier):
+            network.set_scaling(saved["center"], saved["scale"])
+        objective.load_settings(
+            {key: [checkpoint[METADATA_KEY][key][row] for row in saved_rows] for key in objective.settings()}
+        )
