@@ -262,6 +262,8 @@ class ImageClassifier(FineTuneModule):
         if saved != (self.task or "multiclass"):
             raise ValueError(f"The checkpoint's task is {saved}. Build the model with `load_from_checkpoint`.")
         self.task = saved
+        if "solve_again" not in checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]:  # a run of release 0.1 ends as it began
+            self.hparams["solve_again"] = False
         self.objective.load_settings(checkpoint[METADATA_KEY])
         super().on_load_checkpoint(checkpoint)
 

@@ -64,11 +64,14 @@ def test_a_short_run_lowers_the_backbones_learning_rate_but_not_the_heads():
 
 
 def is_closed_form(model, data):
-    """Return whether solving the head of `model` once more leaves its predictions as they are."""
+    """Return whether the logits of `model` are a multiple of those that solving its head once more gives."""
     images, _ = data.dataset("val").__getitems__(list(range(8)))
     again = copy.deepcopy(model).eval()
     trainer(RGCHeadInit(overwrite=True)).fit(again, datamodule=data)
-    return torch.allclose(*(each.eval()(images).log_softmax(1) for each in (model, again)), atol=0.05, rtol=0.02)
+    logits = [each.eval()(images) for each in (model, again)]
+    return bool(
+        nn.functional.cosine_similarity(*((each - each.mean(1, True)).flatten() for each in logits), 0) > 0.9995
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"multi_depth": True}, {"multi_depth": True, "ema": 0.9}])
@@ -76,10 +79,17 @@ def test_a_short_run_ends_with_the_closed_form_on_the_weights_that_are_kept(sett
     assert is_closed_form(*start(RGCHeadInit(), steps=3, **settings))
 
 
-@pytest.mark.parametrize(("multi_depth", "expected"), [(False, False), (True, True)])
-def test_a_long_run_solves_only_a_multi_depth_head_again(monkeypatch, multi_depth, expected):
-    monkeypatch.setattr(solve_again, "SHORT_RUN", 2)
-    assert is_closed_form(*start(RGCHeadInit(), steps=3, multi_depth=multi_depth)) == expected
+def test_a_long_run_ends_with_the_mean_of_a_trained_and_a_solved_multi_depth_head(monkeypatch):
+    def logits(short_run, **settings):
+        monkeypatch.setattr(solve_again, "SHORT_RUN", short_run)
+        model, data = start(RGCHeadInit(), steps=3, **settings)
+        return model.eval()(data.dataset("val").__getitems__(list(range(8)))[0])
+
+    trained, solved = (logits(1e9, multi_depth=True, solve_again=again) for again in (False, True))
+    assert not torch.allclose(trained, solved, atol=0.1)
+    assert solved.softmax(1).amax(1).mean().item() == pytest.approx(0.9, abs=0.1)
+    torch.testing.assert_close(logits(3, multi_depth=True), (trained + solved) / 2, atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits(3), logits(3, solve_again=False))
 
 
 def test_a_random_head_is_never_solved():

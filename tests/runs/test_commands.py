@@ -37,7 +37,7 @@ def test_each_fit_fills_a_folder_of_its_own(capsys):
 
 
 def test_the_start_is_the_best_checkpoint_if_training_only_harms():
-    folder = fit(photos("data"), "--model.lr", 100, epochs=2)
+    folder = fit(photos("data"), "--model.solve_again", "false", "--model.lr", 100, epochs=2)
     assert metrics(folder)["final"]["val/acc"] < 1
     assert metrics(run("validate", "--ckpt_path", "best"))["val/acc"] == 1
 
