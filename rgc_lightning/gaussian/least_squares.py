@@ -8,6 +8,9 @@ from rgc_lightning.gaussian.discriminant import Fit, LinearHead, Ridge, solve, w
 from rgc_lightning.gaussian.summary import FeatureSummary, group_blocks
 from rgc_lightning.gaussian.tuning import search_ridge
 
+# An output with under this share of the largest variance is taken to be in another unit, and counts like the largest.
+_OTHER_UNIT = 1e-4
+
 
 class LeastSquares:
     """Regresses the real targets of `summary` on its features. An unknown target counts as its output's mean.
@@ -29,7 +32,7 @@ class LeastSquares:
     def fit(self, ridge: Ridge) -> Fit:
         """Return the head that minimises the mean squared error plus `ridge` times its squared weights.
 
-        "auto" is the ridge with the least held-out error, each output's taken relative to its variance.
+        "auto" is the ridge with the least held-out squared error, summed over the outputs.
         """
         blocks = group_blocks(self._sample.groups.cpu())
         unit = float(self.covariance.diagonal().mean() + 1e-12 * self.centre.square().mean()) or 1.0
@@ -41,7 +44,8 @@ class LeastSquares:
         known, sizes = rows.weights > 0, [block.numel() for block in blocks]
         deviations = (rows.targets - self.mean).where(known, 0)
         variances = deviations.square().mean(0)
-        importance = known * variances.reciprocal().where(variances > 0, 0)
+        is_other_unit = (variances > 0) & (variances < _OTHER_UNIT * variances.max())
+        importance = known * (variances.max() / variances).where(is_other_unit, 1)
         whiten = whitening(self.covariance, rows.features - self.centre, self.cross, many=ridge == "auto")
 
         def attempt(ridge: float) -> tuple[Tensor, Tensor]:

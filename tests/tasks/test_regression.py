@@ -91,6 +91,20 @@ def test_the_chosen_ridge_does_as_well_as_ridge_cv(rows, noise):
     assert F.mse_loss(head(inputs[rows:]), targets[rows:]) < 1.04 * F.mse_loss(torch.tensor(oracle), targets[rows:])
 
 
+def test_the_ridge_is_chosen_for_the_squared_error_and_not_for_faint_noisy_outputs():
+    inputs = torch.randn(3000, 100)
+    targets = torch.cat([inputs @ torch.randn(100, 1) + torch.randn(3000, 1), 0.3 * torch.randn(3000, 7)], 1)
+    init_head(head := nn.Linear(100, 8), [(inputs[:200], targets[:200])])
+    oracle = RidgeCV(np.logspace(-3, 5, 30)).fit(inputs[:200], targets[:200]).predict(inputs[200:])
+    assert F.mse_loss(head(inputs[200:]), targets[200:]) < 1.04 * F.mse_loss(torch.tensor(oracle), targets[200:])
+
+
+def test_noise_in_a_large_unit_does_not_flatten_an_output_in_a_small_one():
+    targets = torch.stack([1e4 * torch.randn(200), TARGETS[:, 0]], 1)
+    init_head(head := nn.Linear(12, 2), [(X, targets)])
+    assert r2_score(targets[:, 1], head(X)[:, 1].detach()) > 0.8
+
+
 def test_missing_targets_are_left_out():
     def masked(outputs, targets):
         known = ~targets.isnan()
