@@ -110,8 +110,11 @@ class Classification(StepTask):
         head, factor = self._for_the_layer(head.scaled(softening), model, conditions)
 
         descent = (model.shares[:, None] * (model.means - model.centre))[model.numbers].cpu()
-        constant = loss.expand(rows.features, 0 * scale, scale).value
-        figures = scale * softening * factor, self._score(logits, rows), 1 - least / constant
+        # The loss's values leave out the labels' own log priors, which are the whole loss at a scale of zero.
+        weights = rows.weights if self.weighs_rows else torch.ones_like(rows.weights)
+        constant = -(weights @ model.log_priors.log_softmax(0)[rows.targets]) / weights.sum()
+        gain = loss.expand(rows.features, 0 * scale, scale).value - least
+        figures = scale * softening * factor, self._score(logits, rows), gain / constant.clamp(min=1e-12)
         scale_used, score, skill = torch.stack(figures).tolist()
         mixed = (
             f"The loss mixed or changed the labels of {self.counts['mixed']:,} rows, as mixup does; each was counted "

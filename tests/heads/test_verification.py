@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import lightning as L
 import pytest
@@ -11,6 +12,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 from rgc_lightning import HeadInitError, RGCHeadInit, init_head
+from rgc_lightning.tasks.classification import Classification
 from tests.toys import (
     EXACT,
     Stepping,
@@ -190,3 +192,13 @@ def test_a_head_is_calibrated_rather_than_soft_if_nothing_before_it_trains(how):
         module.configure_optimizers = lambda: torch.optim.SGD(module.fc.parameters(), 0.0)
     predictive = start(copy.deepcopy(module), X, Y, calibration="predictive", overwrite=True)
     assert start(module, X, Y).scale == pytest.approx(predictive.scale)
+
+
+@pytest.mark.parametrize("priors", ["empirical", "uniform"])
+def test_the_gain_that_is_checked_for_is_the_share_of_the_loss_removed_on_new_rows(priors, monkeypatch):
+    solutions, solve = [], Classification.solve
+    monkeypatch.setattr(Classification, "solve", lambda *args: solutions.append(solve(*args)) or solutions[-1])
+    (inputs, labels), head = blobs(4000, distance=0.5), nn.Linear(8, 4)
+    init_head(head, [(inputs[:1001], labels[:1001])], calibration="predictive", priors=priors)
+    loss = F.cross_entropy(head(inputs[1001:]), labels[1001:]).item()
+    assert solutions[0].skill == pytest.approx(1 - loss / math.log(4), abs=0.05)
