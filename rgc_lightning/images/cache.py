@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from rgc_lightning.images.decode import INFO, Decoder
 from rgc_lightning.output.atomic import replacing
 
-_DECODER_VERSION = 3  # part of every key: raise it when the same file would be stored otherwise
+_DECODER_VERSION = 4  # part of every key: raise it when the same file would be stored otherwise
 _ABANDONED_AFTER = 24 * 3600
 _RECORD = np.dtype([("identity", "i8"), ("info", INFO)])
 

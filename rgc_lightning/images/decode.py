@@ -161,7 +161,9 @@ class View(Decoder):
     def _square(self, photo: Photo) -> Image.Image:
         image = photo.image
         if self.kind == "whole":
-            return image.resize((self.side, self.side), Image.Resampling.LANCZOS)
+            # Lanczos keeps more detail in reducing. Small images are enlarged as evaluation does, which is faster too.
+            is_small = max(image.size) < self.side and not self.decoding.legacy
+            return image.resize((self.side,) * 2, Image.Resampling.BICUBIC if is_small else Image.Resampling.LANCZOS)
         for step in self._evaluation_steps:
             image = step(image)
         return image
