@@ -64,7 +64,8 @@ def scan(
 ) -> Scan:
     """Decode those `paths` under `root` that `folder` lacks. It keeps `limit` bytes at most, `in_use` first."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    full_paths = [os.path.join(root, path) for path in paths]  # noqa: PTH118 - ten times as fast as Path
+    start = f"{root}{os.sep}"  # a Path for each file would cost as much as looking it up
+    full_paths = [path if os.path.isabs(path) else start + path for path in paths]  # noqa: PTH117
     identities = np.fromiter(map(_identity, full_paths), np.int64, len(paths))
     family = f"images-{_hash(_DECODER_VERSION, str(root), decoder.decoding.pixel_range, decoder.decoding.legacy):016x}"
     prefix, row_size = f"{family}-{_hash(decoder.key):016x}", 3 * decoder.side**2

@@ -80,9 +80,9 @@ def _candidates(pictures: np.ndarray) -> np.ndarray:
     for _ in range(_SORTS):
         keys = np.ascontiguousarray(hashes[:, random.permutation(_BITS // 8)[:8]]).view(">u8")[:, 0]
         order = np.argsort(keys, kind="stable")
-        ordered = words[order]
+        ordered = words[order].T.copy()
         for gap in range(1, _NEIGHBOURS + 1):
-            is_close = np.bitwise_count(ordered[:-gap] ^ ordered[gap:]).sum(1) <= _MOST_OTHER_BITS
+            is_close = np.bitwise_count(ordered[:, :-gap] ^ ordered[:, gap:]).sum(0, np.uint16) <= _MOST_OTHER_BITS
             first, second = order[:-gap][is_close], order[gap:][is_close]
             found.append(np.minimum(first, second) * count + np.maximum(first, second))
     return np.stack(np.divmod(np.unique(np.concatenate(found)), max(count, 1)), 1)

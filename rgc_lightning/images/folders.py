@@ -14,8 +14,9 @@ _Parts = list[str]  # of a path
 
 def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
     """List the class folders among `files`. With `legacy`, no folder is looked through and no mask is left out."""
-    masks = set() if legacy else in_mask_folders(root, list(filter(is_image, files)))
-    images = [path.split("/") for path in files if is_image(path) and path not in masks]
+    image_files = list(filter(is_image, files))
+    masks = set() if legacy else in_mask_folders(root, image_files)
+    images = [path.split("/") for path in image_files if path not in masks]
     top = [] if legacy else wrapper_of(images)
     splits = _split_folders(root.joinpath(*top), [parts[len(top) :] for parts in images], legacy)
     parents: dict[str | None, _Parts] = {split: [*top, name] for name, split in splits.items()} or {None: top}
@@ -49,7 +50,8 @@ def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
 
 def wrapper_of(images: list[_Parts]) -> _Parts:
     """Return the folders that all `images` lie in, as an unpacked archive leaves them, down to a class or a split."""
-    shared: _Parts = list(posixpath.commonprefix([parts[:-2] for parts in images]))
+    depth = min(map(len, images), default=2) - 2
+    shared: _Parts = list(posixpath.commonprefix(images))[: max(depth, 0)]
     below = {parts[len(shared)] for parts in images}
     is_doubled = len(below) > 1 or (below and split_named_in(*below))
     end = next((index for index, name in enumerate(shared) if split_named_in(name)), len(shared))

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import chain
 
@@ -61,21 +61,26 @@ def choose_validation(
     The order comes from a hash of each name, so it is the same on every machine and added files move few others. With
     `limits_groups`, a group that is over twice what its stratum should give comes last.
     """
-    groups: dict[str, list[int]] = defaultdict(list)
-    for index, sample in enumerate(samples):
-        groups[f"group {sample.group}" if sample.group else tidy(sample.path)].append(index)
+    # Most samples are alone, and lists for each of them would keep the garbage collector busy.
+    names = [f"group {sample.group}" if sample.group else tidy(sample.path) for sample in samples]
+    firsts = dict(zip(names[::-1], range(len(names) - 1, -1, -1), strict=True))
+    groups: dict[int, list[int]] = {}
+    for row, name in enumerate(names):
+        if (first := firsts[name]) != row:
+            groups.setdefault(first, [first]).append(row)
     left = Counter(strata)
-    shares = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
-    wanted = dict(shares)
+    wanted = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
 
-    def rank(name: str) -> tuple[bool, bytes]:
-        is_large = limits_groups and len(groups[name]) > 2 * shares[strata[groups[name][0]]]
-        return is_large, hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()
-
+    ranks = {row: hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest() for name, row in firsts.items()}
+    large = {row for row, members in groups.items() if limits_groups and len(members) > 2 * wanted[strata[row]]}
+    order = sorted(ranks.keys() - large, key=ranks.__getitem__) + sorted(large, key=ranks.__getitem__)
     chosen: set[str] = set()
-    for members in map(groups.__getitem__, sorted(groups, key=rank)):
-        counts = Counter(strata[index] for index in members) if members[1:] else {strata[members[0]]: 1}
-        if wanted[max(counts, key=counts.__getitem__)] > 0 and all(left[each] > n for each, n in counts.items()):
+    for row in order:
+        if row not in groups and wanted[strata[row]] <= 0:
+            continue
+        members = groups.get(row, [row])
+        counts = Counter(strata[index] for index in members)
+        if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):
             chosen.update(samples[index].path for index in members)
             for label, count in counts.items():
                 left[label] -= count
