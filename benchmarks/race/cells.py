@@ -16,6 +16,9 @@ BACKBONES = {
     "ResNet-50": "resnet50.a1_in1k",
     "ViT-Tiny": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
     "MobileNetV3": "mobilenetv3_small_100.lamb_in1k",
+    "EfficientNet-B0": "efficientnet_b0.ra_in1k",
+    "ConvNeXt-Tiny": "convnext_tiny.in12k_ft_in1k",
+    "DINOv2 ViT-S": "vit_small_patch14_dinov2.lvd142m",
 }
 # Training and validation images. A set that has its own validation and test splits keeps them.
 SIZES = {"flowers102": (1020, None), "grocery81": (1024, None), "rsscn7": (896, 196), "cartoon7": (1024, 400)}
