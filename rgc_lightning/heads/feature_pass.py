@@ -253,6 +253,6 @@ def _totals(counts: Counts, ranks: Ranks) -> Counts:
 
 
 def _batches_to_verify(reading: Reading) -> int:
-    """Return how many batches like this one give 32 rows, but from two to four."""
+    """Return how many batches like this one give 32 rows, but from two to four; one will do if it has 64."""
     is_pooled = all(call.is_pooled for call in reading.calls.values())
-    return min(4, max(2, math.ceil(32 / reading.size))) if is_pooled else 2
+    return min(4, max(1 + (reading.size < 64), math.ceil(32 / reading.size))) if is_pooled else 2
