@@ -1,5 +1,7 @@
 """Solve the head once more after the last step."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +14,9 @@ from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.callback.training import solve_in_trainer
 from rgc_lightning.capture.layers import change_with_copies
 from rgc_lightning.finetune.network import head_parameters
+from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.output.console import say
-from rgc_lightning.tasks.classification import SOFTENING, Classification
 from rgc_lightning.tasks.multi_depth import most_rows
 from rgc_lightning.tasks.task import RunLength
 from rgc_lightning.training.curve import is_last_step
@@ -39,31 +41,39 @@ class SolveAgain(Callback):
             return
         for average in (each for each in callbacks if isinstance(each, RampedAverage)):
             average.copy_to(pl_module)  # those are the weights that are validated and kept
-        options = replace(first.options, overwrite=True, calibration="auto", reference=None)
+        options = replace(first.options, overwrite=True, calibration="predictive", reference=None)
         network = pl_module.network
         if options.max_samples == "auto":  # as many as a solve with no training reads, however short the run was
             is_multi_depth = isinstance(network, MultiDepthClassifier)
             limit = most_rows(len(network.scale)) if is_multi_depth else RunLength().sample_limit(pl_module.num_classes)
             options = replace(options, max_samples=limit)
-        pl_module.eval()
         try:
-            report, change = solve_in_trainer(trainer, pl_module, options, first.dataloader, batch_hooks=False)
+            with _as_in_evaluation(trainer, pl_module):
+                report, change = solve_in_trainer(trainer, pl_module, options, first.dataloader, batch_hooks=False)
         except Exception as error:  # the training must not be lost to it
             say(f"The head stays as it was trained, because solving it again failed: {error}")
             return
-        finally:
-            pl_module.train()
         # A head that came trained may know classes that this data lacks.
         never_seen = first.report.absent_classes if first.report else ()
         if report.status != "solved" or not set(report.absent_classes) <= set(never_seen):
             return
-        # The backbone has been trained on these rows, so a head calibrated on them would be overconfident. "auto" is
-        # as sharp as label smoothing allows, but then softened to train from.
-        is_softened = report.task == Classification.name and not pl_module.hparams["freeze_backbone"]
         share = min(trainer.global_step / SHORT_RUN, 1) / 2
-        values = _blend(network, change.values, share, (1 - share) / (SOFTENING if is_softened else 1))
+        values = _blend(network, change.values, share, 1 - share)
         change_with_copies(pl_module, callbacks, values).apply()
         say(f"RGC solved the head again after training: {report.rows:,} rows, {report.seconds:.1f} s.")
+
+
+@contextmanager
+def _as_in_evaluation(trainer: Trainer, module: nn.Module) -> Iterator[None]:
+    """Give the training images the crop and the norms that `solve` would, which a run of no length then equals."""
+    dataset: Any = getattr(trainer.train_dataloader, "dataset", None)
+    with ExitStack() as stack:
+        stack.callback(module.train)
+        module.eval()
+        if isinstance(dataset, ImageSet):
+            stack.callback(setattr, dataset, "crops_at_random", True)
+            dataset.crops_at_random = False
+        yield
 
 
 @torch.no_grad()

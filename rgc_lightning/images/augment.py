@@ -30,6 +30,12 @@ def draw_crops(aspects: Tensor, min_area: float, flip: bool, is_uncropped: Tenso
     return torch.cat([torch.diag_embed(sides), centres[:, :, None]], 2)
 
 
+def central_crops(aspects: Tensor, share: float) -> Tensor:
+    """Return affine maps [B, 2, 3] to the central squares whose side is a `share` of each image's shorter one."""
+    sides = share * torch.stack([1 / aspects, aspects], 1).clamp(max=1)
+    return F.pad(torch.diag_embed(sides), (0, 1))
+
+
 def apply_crops(images: Tensor, crops: Tensor, size: int) -> Tensor:
     """Resample `images` [B, 3, H, W] to float32 [B, 3, size, size] through `crops`."""
     steps = (2 * torch.arange(size, device=images.device, dtype=torch.float32) + 1) / size - 1

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from rgc_lightning.devices import send
 from rgc_lightning.images import mirror
-from rgc_lightning.images.augment import apply_crops, draw_crops
+from rgc_lightning.images.augment import apply_crops, central_crops, draw_crops
 from rgc_lightning.images.cache import Pixels, Scan
 from rgc_lightning.images.decode import Decoder, View
 from rgc_lightning.images.decoding import are_strips
@@ -121,6 +121,8 @@ class DecodedSet(Dataset[_Item], ABC):
 class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
     """Normalised images and their `targets`. A view of the whole image is cropped at random, to `min_area` or more."""
 
+    crops_at_random = True  # if not, as evaluation crops, with no second decoding
+
     def __init__(self, source: Source, view: View, task: Targets, names: list[str], min_area: float) -> None:
         super().__init__(source)
         self.view, self._task, self._min_area = view, task, min_area
@@ -138,7 +140,11 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
         images = self._pixels(indices)
         if self.view.kind == "whole":
-            crops = draw_crops(self._aspects[indices], self._min_area, self.flip, self._is_uncropped[indices])
+            aspects = self._aspects[indices]
+            if self.crops_at_random:
+                crops = draw_crops(aspects, self._min_area, self.flip, self._is_uncropped[indices])
+            else:
+                crops = central_crops(aspects, self.view.preprocessing.crop_pct)
             images = apply_crops(images, crops, self.view.preprocessing.size)
         return self.view.preprocessing.normalise(images), send(self.targets[indices], self.device)
 

@@ -31,7 +31,7 @@ _HELD_OUT_LOGITS = 2**22
 _LOGISTIC_VALUES = 2**26  # features or logits, whichever are more
 # A head that is sharp enough to predict with leaves little gradient to fine-tune on; see docs/method.md.
 _TRAINING_SMOOTHING = 0.1
-SOFTENING, _SOFTENING_UNDER_BATCH_STATISTICS = 0.5, 0.25
+_SOFTENING, _SOFTENING_UNDER_BATCH_STATISTICS = 0.5, 0.25
 
 
 class Classification(StepTask):
@@ -153,7 +153,7 @@ class Classification(StepTask):
         if self.head.row_norm:  # a cosine head is as sharp as its own scale lets it be
             return 1.0
         loss = CrossEntropy(labels, torch.zeros_like(logits[0]), smoothing=_TRAINING_SMOOTHING)
-        share = _SOFTENING_UNDER_BATCH_STATISTICS if conditions.batch_statistics else SOFTENING
+        share = _SOFTENING_UNDER_BATCH_STATISTICS if conditions.batch_statistics else _SOFTENING
         return share * calibrate(logits, loss).scale
 
     def _score(self, logits: Tensor, rows: Rows) -> Tensor:

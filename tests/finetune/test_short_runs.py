@@ -1,6 +1,7 @@
 """Rebased norms, the learning rate of a short run, and solving again after the last step."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule, solve_again
+from tests.photos import picture
 from tests.textures import gratings
 from tests.toys import trainer
 
@@ -87,9 +89,22 @@ def test_a_long_run_ends_with_the_mean_of_a_trained_and_a_solved_multi_depth_hea
 
     trained, solved = (logits(1e9, multi_depth=True, solve_again=again) for again in (False, True))
     assert not torch.allclose(trained, solved, atol=0.1)
-    assert solved.softmax(1).amax(1).mean().item() == pytest.approx(0.9, abs=0.1)
     torch.testing.assert_close(logits(3, multi_depth=True), (trained + solved) / 2, atol=1e-3, rtol=0)
     torch.testing.assert_close(logits(3), logits(3, solve_again=False))
+
+
+def test_the_last_pass_sees_the_crops_that_solve_does():
+    for index in range(8):
+        Path(f"photos/{index % 2}").mkdir(parents=True, exist_ok=True)
+        picture(index, (96, 64) if index < 4 else (50, 80)).save(f"photos/{index % 2}/{index}.png")
+
+    def last_batch(epochs):
+        model, seen = ImageClassifier("test_resnet", num_classes=2, pretrained=False), []
+        model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        trainer(RGCHeadInit(), max_epochs=epochs).fit(model, ImageDataModule("photos", 64, val_fraction=0))
+        return seen[-1].flatten(1)
+
+    assert torch.cdist(last_batch(1), last_batch(0), p=1).amin(1).max() < 0.05 * 3 * 64 * 64
 
 
 def test_a_random_head_is_never_solved():
