@@ -72,21 +72,7 @@ class RGCHeadInit(Callback):
         overwrite: bool = False,
         on_unsupported: OnUnsupported = "raise",
     ) -> None:
-        self.options = Options(
-            head=head,
-            ridge=ridge,
-            calibration=calibration,
-            reference=reference,
-            priors=priors,
-            norm_stats=norm_stats,
-            solver=solver,
-            max_samples=max_samples,
-            get_labels=get_labels,
-            forward=forward,
-            ignore_index=ignore_index,
-            overwrite=overwrite,
-            on_unsupported=on_unsupported,
-        )
+        self.options = Options.among(locals())
         self.dataloader = dataloader
         self.disable_head_lr_multiplier = disable_head_lr_multiplier
         self.report: HeadReport | None = None

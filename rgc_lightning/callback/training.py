@@ -13,7 +13,6 @@ from lightning_utilities import apply_to_collection
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
-from rgc_lightning.capture.layers import change_with_copies
 from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
@@ -56,10 +55,7 @@ def solve_in_trainer(
             for name in ("log", "log_dict", "manual_backward") if hasattr(part, "log_dict") else ():
                 patches.enter_context(patched_method(part, name, _stop if name == "manual_backward" else _discard))
         ranks = Ranks(trainer.world_size > 1, module.device)
-        report, values = solve_heads(
-            module, lambda: _describe(trainer, module, options, dataloader, prepare), options, ranks
-        )
-    return report, change_with_copies(module, callbacks, values)
+        return solve_heads(module, lambda: _describe(trainer, module, options, dataloader, prepare), options, ranks)
 
 
 def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:
@@ -134,6 +130,7 @@ def _describe(
         will_train=will_train,
         same_on_all_ranks=is_sharded and given is None,
         own=checked,
+        holders=trainer.callbacks,  # type: ignore[attr-defined]
         has_loss=not goes_forward,
         progress=trainer.progress_bar_callback is not None,
         notes=tuple(notes),

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -155,11 +155,13 @@ class Head:
         return {self.weight: weight.reshape(self.weight.shape)}
 
 
-def change_with_copies(model: nn.Module, holders: Iterable[Any], values: dict[Tensor, Tensor]) -> Change:
+def change_with_copies(
+    model: nn.Module, holders: Iterable[Any], values: dict[Tensor, Tensor], in_loss: Container[Tensor] = ()
+) -> Change:
     """Return the change to `values`, in `model` and in each copy of it or of its head, such as an EMA or SWA average.
 
     Copies are looked for in `model` and in the attributes of `holders`. A library's average is known by its class,
-    and any other copy by its equal parameters.
+    and any other copy by its equal parameters, unless they are all zero or it trains `in_loss` as a layer of its own.
     """
     owners = [name for name, part in model.named_modules() if any(p in values for p in part.parameters(recurse=False))]
     originals = [part for name, part in model.named_modules() if any(is_within(owner, name) for owner in owners)]
@@ -169,9 +171,11 @@ def change_with_copies(model: nn.Module, holders: Iterable[Any], values: dict[Te
         if type(twin) is not type(original) or twin in originals:
             continue
         theirs, ours = _tensors(twin), _tensors(original)
-        if all(name in ours and ours[name].shape == tensor.shape for name, tensor in theirs.items()) and (
-            is_average or all(torch.equal(each, ours[name].to(each)) for name, each in twin.named_parameters())
-        ):
+        if not all(name in ours and ours[name].shape == tensor.shape for name, tensor in theirs.items()):
+            continue
+        pairs = [(each, ours[name]) for name, each in twin.named_parameters()]
+        is_same = is_average or all(each not in in_loss and torch.equal(each, own.to(each)) for each, own in pairs)
+        if is_same and (is_average or any(each.any() for each, _ in pairs if each.ndim > 1)):
             copied |= {tensor: values[ours[name]] for name, tensor in theirs.items() if ours[name] in values}
     values = values | copied
     parts = {part for twin, _ in twins for part in twin.modules() if isinstance(part, MultiDepthClassifier)}
@@ -183,7 +187,8 @@ def _possible_copies(model: nn.Module, holders: Iterable[Any]) -> Iterator[tuple
     # PEFT keeps the head that it replaces as `original_module`, for when its adapter is off.
     found: list[Any] = [part for name, part in model.named_modules() if not name.endswith("original_module")]
     for value in (value for owner in (model, *holders) for value in vars(owner).values()):
-        found += value[:1] if isinstance(value, list | tuple) else [value]  # a list hides a module from `parameters`
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        found += itertools.islice(held, 8)  # a container hides a module from `parameters`
     for each in found:
         if is_weight_average(each):
             yield each.module if hasattr(each, "module") else each.ema, True

@@ -147,6 +147,8 @@ def known_labels(dataset: Any, names: tuple[str, ...] = _LABEL_ATTRIBUTES) -> Te
             values = np.asarray(place.cpu().double() if isinstance(place, Tensor) else place, dtype=object)
             if values.size == len(dataset) and all(isinstance(value, int | float | np.number) for value in values.flat):
                 return torch.from_numpy(values.astype(np.int64).reshape(-1))
+            if names is not _LABEL_ATTRIBUTES and all(isinstance(value, str) for value in values.flat):
+                return torch.from_numpy(np.unique(values, return_inverse=True)[1].reshape(-1))
     return None
 
 

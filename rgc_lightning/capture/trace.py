@@ -99,6 +99,10 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.backward:
             raise StopStep(args[0])
+        if func is torch.autograd.grad:  # for the inputs, as in a gradient penalty, it is zero: the graph is cut
+            return tuple(
+                each.detach() for each in func(*args, **kwargs | {"allow_unused": True, "materialize_grads": True})
+            )
         if self.mute_dropout:
             if func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
                 self.muted_dropout, kwargs = True, kwargs | {"training": False}
@@ -114,7 +118,7 @@ class Tape(TorchFunctionMode):
         in_place = _is_in_place(func, kwargs)
         if in_place and isinstance(arguments[0][0], Tensor):
             arguments = (args[0].clone(), *arguments[0][1:]), arguments[1]
-        result = func(*args, **kwargs)
+        result = func(*args, **_unsmoothed(func, kwargs))
         if any(isinstance(each, _Result) for each in _flat(arguments)):
             operation = _Operation(func, arguments)
             for index, each in enumerate(_as_tuple(args[0] if in_place else result)):
@@ -137,8 +141,6 @@ class Tape(TorchFunctionMode):
     def _safe_labels(self, call: inspect.BoundArguments) -> dict[str, Any]:
         call.apply_defaults()
         given, classes = call.arguments, call.arguments.pop("input").shape[:2][-1]
-        if "label_smoothing" in given:  # under class weights it can pull a row towards a rare class more than its own
-            given["label_smoothing"] = 0.0
         if not (target := given["target"]).is_floating_point():  # on a GPU, a label out of range would be fatal
             outside = ((target < 0) | (target >= classes)) & (target != given["ignore_index"])
             self.faults[f"labels are out of range: expected 0 to {classes - 1}."] += outside.sum()
@@ -209,6 +211,10 @@ class Trace:
     def operations(self) -> list[_Operation]:
         return [] if self.loss is None else self.tape.operations_behind(self.loss)
 
+    def parameters_reaching_loss(self) -> set[Tensor]:
+        """Return those that no watched layer stands in front of."""
+        return {leaf for leaf in _leaves(self.loss) if isinstance(leaf, nn.Parameter)}
+
     def calls_reaching_loss(self) -> dict[Key, Call]:
         reached = {getattr(leaf, "rgc_cut", (None,))[0] for leaf in _leaves(self.loss)}
         return {key: call for key, call in self.calls.items() if key in reached}
@@ -221,7 +227,9 @@ class Trace:
             after += [operation] if operation.cut == key or any(each in after for each in inputs) else []
         return list(dict.fromkeys(each.func.__name__.strip("_") for each in after if each.func is not None))
 
-    def loss_at(self, outputs: Mapping[Key, Tensor], links: list[Tensor] | None = None) -> Tensor:
+    def loss_at(
+        self, outputs: Mapping[Key, Tensor], links: list[Tensor] | None = None, smoothing: bool = True
+    ) -> Tensor:
         """Return the loss if the calls had given these `outputs`. Each softmax's or sigmoid's input goes to `links`."""
         if self.repeat is not None:
             again = self.repeat(outputs)
@@ -245,7 +253,7 @@ class Trace:
             if in_place := _is_in_place(operation.func, kwargs):
                 args = args[0].clone(), *args[1:]
             with torch.autocast(*operation.autocast) if operation.autocast else nullcontext():
-                result = operation.func(*args, **kwargs)
+                result = operation.func(*args, **kwargs if smoothing else _unsmoothed(operation.func, kwargs))
             values[operation] = _as_tuple(args[0] if in_place else result)
         return value_of(self.tape.results[self.loss]).sum()
 
@@ -253,7 +261,7 @@ class Trace:
     def gradient(self, key: Key, outputs: Mapping[Key, Tensor]) -> Tensor:
         """Return a multiple of the loss's gradient for the call `key` at these `outputs`, which include that call's."""
         leaf = outputs[key].detach().requires_grad_()
-        return _gradient(self.loss_at({**outputs, key: leaf}), leaf)
+        return _gradient(self.loss_at({**outputs, key: leaf}, smoothing=False), leaf)
 
     def prefer_replay(self, keys: list[Key]) -> None:
         """Stop repeating the step, if the tape gives its true gradient for the calls `keys`."""
@@ -332,6 +340,11 @@ def _leaves(tensor: Tensor | None) -> Iterator[Tensor]:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
             yield from [node.variable] if hasattr(node, "variable") else []
+
+
+def _unsmoothed(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Under class weights, label smoothing can pull a row towards a rare class more than towards its own."""
+    return kwargs | {"label_smoothing": 0.0} if func is F.cross_entropy else kwargs
 
 
 def _is_pooled(layer: nn.Module, outputs: Tensor) -> bool:

@@ -132,13 +132,13 @@ class BinaryCrossEntropy(NamedTuple):
         return values.sum() if self.shared else values.sum(0)
 
 
-class Calibration(NamedTuple):
+class Scaling(NamedTuple):
     scale: Tensor
     shift: Tensor
     loss: Tensor
 
 
-def calibrate(logits: Tensor, loss: CrossEntropy | BinaryCrossEntropy) -> Calibration:
+def calibrate(logits: Tensor, loss: CrossEntropy | BinaryCrossEntropy) -> Scaling:
     """Return the scale and shift of `logits` [R, K] that minimise `loss`, by Newton's method with step halving.
 
     On an accelerator it takes a fixed number of steps, which costs less than waiting to test for convergence.
@@ -165,7 +165,7 @@ def calibrate(logits: Tensor, loss: CrossEntropy | BinaryCrossEntropy) -> Calibr
         if is_host(step.device) and has_converged.all():
             break
     scale = best[0].masked_fill(is_flat, 1) / spread
-    return Calibration(scale, best[1] - scale * centre, least)
+    return Scaling(scale, best[1] - scale * centre, least)
 
 
 def brier_scores(logits: Tensor, labels: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:

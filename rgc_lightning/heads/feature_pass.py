@@ -43,6 +43,7 @@ class Training:
         will_train: False if no step is going to be taken.
         own: Training's own loader and step, if the user has given the pass another loader or another step.
         has_loss: Whether `step` takes a detector as far as its loss.
+        holders: Objects beside the model that may hold averages of its weights.
     """
 
     loader: Iterable[Any]
@@ -53,6 +54,7 @@ class Training:
     same_on_all_ranks: bool = False
     own: tuple[Iterable[Any], Step] | None = None
     has_loss: bool = True
+    holders: Iterable[Any] = ()
     progress: bool = True
     notes: tuple[str, ...] = ()
 
@@ -60,7 +62,8 @@ class Training:
 class FeaturePass(NamedTuple):
     tasks: dict[str, Task]
     first: list[tuple[Any, int, Reading]]  # the first batches, to verify on
-    samples: int
+    images: int | None  # for a detector
+    in_loss: set[Tensor]  # the parameters that the loss trains
     statistics: dict[Tensor, Tensor]  # the norm layers' new running statistics
     notes: tuple[str, ...]
 
@@ -169,7 +172,7 @@ def run_pass(model: nn.Module, training: Training, options: Options, ranks: Rank
     with pass_modes(model, options.norm_stats == "auto", dropout) as running:
         limit = training.run.sample_limit(2) if options.max_samples == "auto" else options.max_samples
         stream = Stream(training.loader, limit, True, ranks, training.same_on_all_ranks)
-        reader, notes = _find(model, stream, training, options, ranks, running.norms, dropout)
+        reader = _find(model, stream, training, options, ranks, running.norms, dropout)
         tasks, first = reader.tasks, list[tuple[Any, int, Reading]]()
         if options.max_samples == "auto":
             limit = max(task.sample_limit(training.run) for task in tasks.values())
@@ -195,7 +198,10 @@ def run_pass(model: nn.Module, training: Training, options: Options, ranks: Rank
         task.counts = _totals(task.counts, ranks)
         task.merge(ranks)
     samples = sum(ranks.gather(stream.samples_read))
-    return FeaturePass(tasks, first, samples, running.averages(samples, ranks), notes)
+    statistics = running.averages(samples, ranks)
+    if isinstance(reader, DetectorReader):
+        return FeaturePass(tasks, first, samples, set(), statistics, ())
+    return FeaturePass(tasks, first, None, reader.in_loss, statistics, reader.notes)
 
 
 def _find(
@@ -206,7 +212,7 @@ def _find(
     ranks: Ranks,
     norms: list[Any],
     dropout: bool,
-) -> tuple[StepReader | DetectorReader, tuple[str, ...]]:
+) -> StepReader | DetectorReader:
     """Return the reader for the model's detector if the step calls one, or else for the heads before its loss."""
 
     def on_first_batch(probe: Callable[[Any, int], T | None]) -> T:
@@ -224,7 +230,7 @@ def _find(
         if not any(ranks.gather(any(stream.peek()))):
             raise HeadInitError("The training loader is empty: it gave no batch to solve the head from.")
         raise HeadInitError(
-            "The step gave no loss on any of the first batches, so the head cannot be found. Pass forward=."
+            "The step gave no loss, or no gradient, on its first batches, so the head cannot be found. Pass forward=."
         )
 
     adapters = adapter_types(model)
@@ -232,7 +238,7 @@ def _find(
     if detector is not None:
         if on_first_batch(detector.is_called):
             detector.start(training.trainable, norms)
-            return detector, ()
+            return detector
         if all(is_within(name, detector.name) for name in options.head_names or layers_of(model)):
             raise HeadInitError(
                 f"The step never calls the detector `{detector.name}`. Pass forward=, a function of the model and a "
@@ -241,8 +247,8 @@ def _find(
     reader = StepReader(
         model, training.step, options, training.trainable, not dropout, [detector.name] if detector else []
     )
-    reader.follow(finding := on_first_batch(reader.find))
-    return reader, finding.notes
+    reader.follow(on_first_batch(reader.find))
+    return reader
 
 
 def _totals(counts: Counts, ranks: Ranks) -> Counts:

@@ -33,7 +33,8 @@ class Plan(NamedTuple):
 
 class Finding(NamedTuple):
     plans: dict[str, Plan]
-    notes: tuple[str, ...]
+    unsolved: list[str]  # layers that look like heads too
+    in_loss: list[str]  # the parameters that the loss trains
     has_functional_dropout: bool
     must_repeat: bool  # whether the loss can only be found at other outputs by running the step again
 
@@ -65,6 +66,8 @@ class StepReader:
         self._layers = {name: layer for name, layer in layers if not any(is_within(name, each) for each in outside)}
         self._first: tuple[Any, Trace, Tensor | None] | None = None
         self.tasks: dict[str, Task] = {}
+        self.in_loss: set[Tensor] = set()
+        self.notes: tuple[str, ...] = ()
 
     def find(self, batch: Any, index: int) -> Finding | None:
         """Return what the step does with this batch, or None if it skips it."""
@@ -98,22 +101,27 @@ class StepReader:
                     else normalized_form(name, probe.layer, call.inputs, call.outputs)
                 )
                 plans[name] = Plan(task, response.wiring, form)
+        if (
+            once
+            and not plans
+            and not any(trace.gradient((name, 0), {(name, 0): _noise(reached[name].outputs)}).any() for name in once)
+        ):
+            return None  # as under a Dice loss on empty masks
         self._check(trace, names, plans, coupled)
-
-        unsolved = [name for name in self._layers if name in last or (is_auxiliary(name) and name not in trace.counts)]
-        sizes = {Head(name, self._layers[name]).num_outputs for name in plans}
-        unsolved = [name for name in unsolved if name in last or Head(name, self._layers[name]).num_outputs in sizes]
-        unsolved += [
-            n for (n, _), call in trace.calls.items() if is_auxiliary(n) and n not in reached and not call.feeds_layer
-        ]
-        listed = ", ".join(f"`{name}`" for name in dict.fromkeys(unsolved) if name not in plans)
         self._first = batch, trace, labels
-        notes = (f"Heads with no loss that RGC can solve keep their weights: {listed}.",) if listed else ()
-        return Finding(plans, notes, trace.tape.muted_dropout, trace.repeat is not None)
+        trained = trace.parameters_reaching_loss().union(*(self._layers[name].parameters() for name in reached))
+        in_loss = [name for name, each in self._model.named_parameters() if each in trained and each in self._trainable]
+        unsolved = [
+            name for name in self._layers if name not in plans and (name in last or self._is_idle(name, trace, plans))
+        ]
+        return Finding(plans, unsolved, in_loss, trace.tape.muted_dropout, trace.repeat is not None)
 
     def follow(self, finding: Finding) -> None:
         """Set up `tasks`."""
         modules = named_modules(self._model)
+        self.in_loss = set(map(self._model.get_parameter, finding.in_loss))
+        if listed := ", ".join(f"`{name}`" for name in finding.unsolved):
+            self.notes = (f"Heads with no loss on the first batch that RGC can solve keep their weights: {listed}.",)
         self._layers = {name: modules[name] for name in finding.plans}
         self._mute_dropout, self._must_repeat = finding.has_functional_dropout, finding.must_repeat
         owners: dict[nn.Module, Any] = {m.head: m for m in modules.values() if isinstance(m, MultiDepthClassifier)}
@@ -152,6 +160,17 @@ class StepReader:
         is_index = isinstance(labels, Tensor) and not labels.is_floating_point() and labels.shape[1:].numel() == 1
         labels = labels.flatten().to(torch.int64, copy=True) if is_index else None
         return Trace(self._step, batch, index, self._layers, self._mute_dropout, self._must_repeat, trainable), labels
+
+    def _is_idle(self, name: str, trace: Trace, plans: dict[str, Plan]) -> bool:
+        """Return whether a layer that the loss does not read is an auxiliary head, or the user's and never ran."""
+        weight, solved = (
+            Head(name, self._layers[name]).weight,
+            [Head(each, self._layers[each]).weight for each in plans],
+        )
+        if is_auxiliary(name):
+            return any(len(weight) == len(each) for each in solved)
+        is_unused = name not in trace.counts and weight in self._trainable and not name.endswith("out_proj")
+        return is_unused and not _share_an_owner(self._model, [name]) and not any(map(weight.equal, solved))
 
     def _check(self, trace: Trace, reached: list[str], plans: dict[str, Plan], coupled: dict[str, list[str]]) -> None:
         for given in self._options.head_names or [""]:
@@ -236,7 +255,9 @@ def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:
     call, links = trace.calls[head.name, 0], (list[Tensor](), list[Tensor]())
     for value, found in enumerate(links):
         trace.loss_at({(name, 0): torch.full_like(call.outputs, value) for name in partners}, found)
-    gain = max([float((one - zero).detach().nan_to_num().max()) for zero, one in zip(*links, strict=True)], default=0)
+    # The upper quartile, because a margin changes the slope at one class, and a single logit may be paired with zero.
+    slopes = [(one - zero).detach().nan_to_num().flatten() for zero, one in zip(*links, strict=True) if one.numel()]
+    gain = max((float(each[:4096].float().quantile(0.75, interpolation="lower")) for each in slopes), default=0)
     wiring = Wiring(tuple(dict.fromkeys(partners)), gain if gain > 0 else 1.0, False, call.inputs_train)
     if call.is_pooled:
         return wiring

@@ -47,6 +47,10 @@ def forward_step(
                     f"with the keys {list(batch)}" if isinstance(batch, Mapping) else f"of type {type(batch).__name__}"
                 )
                 raise HeadInitError(f"Cannot tell where the targets are in a batch {keys}. {_GET_LABELS}")
+            if (
+                loss and isinstance(targets, Tensor) and outputs.shape == (*targets.shape, 1)
+            ):  # which a loss would broadcast
+                outputs = outputs[..., 0]
             return criterion(outputs, targets)
 
     return Step(prepare, run, faults)
@@ -88,6 +92,8 @@ class _LossOfTargets:
             return self._on_indices
         if width > 1 and _is_distribution(targets).all():
             return self._on_distributions
+        if is_whole and known.min() == -1 and known.max() == 1:
+            raise HeadInitError(f"Targets of -1 may be negative labels, unknown ones, or numbers. {_LOSS}")
         if is_share and not is_whole:
             raise HeadInitError(f"Targets between 0 and 1 may be soft labels, or numbers for a regression. {_LOSS}")
         return self._on_labels if is_share else self._on_numbers

@@ -8,7 +8,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rgc_lightning.capture.layers import change_with_copies
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.devices import send
 from rgc_lightning.gaussian.discriminant import Priors
@@ -57,7 +56,7 @@ def init_head(
     Raises:
         HeadInitError: If the model or the data cannot be solved. The model is then as it was.
     """
-    options = Options(**{name: value for name, value in locals().items() if name in Options.__annotations__})
+    options = Options.among(locals())
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         model = model.module
     like = next(model.parameters(), torch.empty(0))
@@ -71,8 +70,8 @@ def init_head(
     trainable: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
     training = Training(loader=dataloader, step=step, trainable=trainable, has_loss=False, progress=verbose)
     ranks = Ranks(distributed, like.device)
-    report, values = solve_heads(model, lambda: training, options, ranks)
+    report, change = solve_heads(model, lambda: training, options, ranks)
     if verbose and ranks.index == 0:
         print(report)
-    change_with_copies(model, (), values).apply()
+    change.apply()
     return report

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rgc_lightning.capture.layers import check_model
+from rgc_lightning.capture.layers import change_with_copies, check_model
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import device_of, isolated_randomness, preserved, training_norms
+from rgc_lightning.capture.state import Change, device_of, isolated_randomness, preserved, training_norms
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.feature_pass import FeaturePass, Training, run_pass
 from rgc_lightning.heads.verify import verify
 from rgc_lightning.tasks.learned import learned_outputs
 from rgc_lightning.tasks.reference import reference_heads
-from rgc_lightning.tasks.task import Conditions, Options, Solution, Task
+from rgc_lightning.tasks.task import Conditions, Options, Solution
 
 _OVERWRITE = "Pass overwrite=True to replace it."
 _SCORE_TITLES = {"map": "mAP", "miou": "mIoU", "r2": "R²"}
@@ -92,8 +92,8 @@ class HeadReport:
 
 def solve_heads(
     model: nn.Module, describe: Callable[[], Training], options: Options, ranks: Ranks
-) -> tuple[HeadReport, dict[Tensor, Tensor]]:
-    """Return a report, and verified new values for some of `model`'s tensors. The model itself is left as it was."""
+) -> tuple[HeadReport, Change]:
+    """Return a report, and the verified change that gives `model` its heads. The model itself is left as it was."""
     started = time.perf_counter()
     try:
         check_model(model)
@@ -102,88 +102,84 @@ def solve_heads(
             loaders = training.loader, *(training.own or ())[:1]
             data = [getattr(loader, part, None) for loader in loaders for part in ("dataset", "collate_fn")]
             with isolated_randomness(device_of(model), *data):
-                report, values = _solve_and_verify(model, training, options, ranks)
+                report, change = _solve_and_verify(model, training, options, ranks)
     except HeadInitError as error:
         if options.on_unsupported == "raise":
             raise
-        return HeadReport(status="skipped", notes=(str(error),)), {}
-    return replace(report, seconds=time.perf_counter() - started), values
+        return HeadReport(status="skipped", notes=(str(error),)), Change({})
+    return replace(report, seconds=time.perf_counter() - started), change
 
 
 def _solve_and_verify(
     model: nn.Module, training: Training, options: Options, ranks: Ranks, dropout: bool = False
-) -> tuple[HeadReport, dict[Tensor, Tensor]]:
+) -> tuple[HeadReport, Change]:
     choices = ['norm_stats="running"'] * (options.norm_stats == "running" and bool(training_norms(model)))
     choices += ["dataloader= or forward="] * (training.own is not None)
     with preserved(model):
         found = run_pass(model, training, options, ranks, dropout)
-        outcomes = ranks.first(lambda: _solve(model, found, training, options))
-        solutions = {name: each for name, each in outcomes.items() if isinstance(each, Solution)}
+        solutions, kept = ranks.first(lambda: _solve(model, found, training, options))
         mismatches, notes = verify(model, found, solutions, training, options, ranks, bool(choices))
 
-    notes = [*training.notes, *found.notes, *notes]
-    for name, (description, factor, centre) in mismatches.items():
+    for name, (description, mended) in mismatches.items():
         if choices:
             notes.append(f"{description}. With {' and '.join(choices)}, the features are not those of training.")
             warnings.warn(notes[-1], stacklevel=1)
-        elif factor and centre is not None:
-            shift = 0.0 if found.tasks[name].head.bias is None else (1 - factor) * centre
-            head, scale = solutions[name].head.scaled(factor, shift), factor * solutions[name].scale
-            solutions[name] = replace(solutions[name], head=head, scale=scale)
-            notes.append(f"{description}, so it was scaled by {factor:g}.")
+        elif mended is not None:
+            solutions[name] = mended
         elif not (dropout or isinstance(training.loader, Iterator)) and training.will_train:
             return _solve_and_verify(model, training, options, ranks, dropout=True)
         else:
-            raise HeadInitError(
-                f"{description}. The step does something that the solve cannot follow, so the head is as it was."
-            )
+            raise HeadInitError(f"{description}. The closed form does not suit this step, so the head is as it was.")
     notes += ["The head was solved with dropout on, because training's loss was too high without."] * dropout
-    notes += [
-        each if len(outcomes) == 1 else f"`{name}`: {each}" for name, each in outcomes.items() if isinstance(each, str)
-    ]
+    notes += [reason if len(found.tasks) == 1 else f"`{name}`: {reason}" for name, reason in kept.items()]
+    report = HeadReport(status="kept", heads=tuple(found.tasks), notes=(*training.notes, *found.notes, *notes))
     if not solutions:
-        return HeadReport(status="kept", heads=tuple(outcomes), notes=tuple(notes)), {}
+        return report, Change({})
 
     # A head that keeps anything has learned it under the present running statistics.
-    values = found.statistics if all(getattr(each, "is_whole", False) for each in outcomes.values()) else {}
-    scores = {}
+    values = {} if kept or not all(each.is_whole for each in solutions.values()) else dict(found.statistics)
+    scores, notes = {}, list(report.notes)
     for place, (name, solution) in enumerate(solutions.items()):
-        values = values | found.tasks[name].values(solution)
+        values |= found.tasks[name].values(solution)
         notes += solution.notes
         if solution.score is not None:
             scores[f"{name}/" * bool(place) + found.tasks[name].score_name] = solution.score
+    change = change_with_copies(model, training.holders, values, found.in_loss)
+    notes += ["Its copies, such as a weight average, have the same head."] * (len(change.values) > len(values))
     name, main = next(iter(solutions.items()))
-    return HeadReport(
-        status="solved",
-        heads=tuple(outcomes),
-        task=found.tasks[name].name,
-        images=found.samples if found.tasks[name].name == "detection" else None,
-        scores=scores,
-        notes=tuple(dict.fromkeys(notes)),
-        **{figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")},
-    ), values
+    figures = {figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")}
+    figures |= {"task": found.tasks[name].name, "images": found.images, "scores": scores}
+    return replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures), change
 
 
-def _solve(model: nn.Module, found: FeaturePass, training: Training, options: Options) -> dict[str, Solution | str]:
-    """Return each head's solution, with whatever the head has learned left in it, or the reason to keep the head."""
+def _solve(
+    model: nn.Module, found: FeaturePass, training: Training, options: Options
+) -> tuple[dict[str, Solution], dict[str, str]]:
+    """Return the solutions, with whatever their heads have learned left in them, and why the other heads are kept."""
     heads = {name: task.head for name, task in found.tasks.items()}
     references = reference_heads(model, heads, options.reference) if options.calibration == "pretrained" else {}
-
-    def solve(name: str, task: Task) -> Solution | str:
-        head = task.head
-        if training.trainable and training.trainable.isdisjoint(head.layer.parameters()) and not options.overwrite:
-            return f"It is frozen. {_OVERWRITE}"
+    solutions, kept = {}, {}
+    for name, task in found.tasks.items():
+        if training.trainable and training.trainable.isdisjoint(task.head.layer.parameters()) and not options.overwrite:
+            kept[name] = f"It is frozen. {_OVERWRITE}"
+            continue
         is_final = options.calibration == "auto" and not (training.will_train and task.wiring.backbone_trains)
         calibration = "predictive" if is_final else options.calibration
-        solution = task.solve(Conditions(calibration, bool(found.statistics), references.get(name)))
-        old = head.read()
-        if options.overwrite or not (learned := learned_outputs(head, old, solution, task.is_softmax)).any():
-            return solution.obstacle or solution
-        if learned[solution.present].all() or (extended := task.extend(solution, old, learned)) is None:
-            return f"It is trained already. {_OVERWRITE}"
-        note = f"{int(learned.sum()):,} of its {len(learned):,} outputs are trained already, and keep their weights."
-        return replace(
-            solution, head=extended, is_whole=False, score=None, absent_classes=(), notes=(*solution.notes, note)
+        solution, old = (
+            task.solve(Conditions(calibration, bool(found.statistics), references.get(name))),
+            task.head.read(),
         )
-
-    return {name: solve(name, task) for name, task in found.tasks.items()}
+        if options.overwrite or not (learned := learned_outputs(task.head, old, solution, task.is_softmax)).any():
+            if solution.obstacle:
+                kept[name] = solution.obstacle
+            else:
+                solutions[name] = solution
+        elif learned[solution.present].all() or (head := task.extend(solution, old, learned)) is None:
+            kept[name] = f"It is trained already. {_OVERWRITE}"
+        else:
+            note = (
+                f"{int(learned.sum()):,} of its {len(learned):,} outputs are trained already, and keep their weights."
+            )
+            notes = *solution.notes, note
+            solutions[name] = replace(solution, head=head, is_whole=False, score=None, absent_classes=(), notes=notes)
+    return solutions, kept

@@ -8,15 +8,16 @@ import itertools
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rgc_lightning.capture.layers import Head
+from rgc_lightning.capture.layers import Head, change_with_copies
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import Change, pass_modes
-from rgc_lightning.capture.trace import Key, Trace
+from rgc_lightning.capture.state import pass_modes
+from rgc_lightning.capture.trace import Key, Step, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
@@ -38,11 +39,8 @@ class Gains(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """How a head fails. If it is only too sharp, `factor` on its outputs' distance from `centre` mends that."""
-
     description: str
-    factor: float = 0
-    centre: Tensor | None = None
+    mended: Solution | None = None  # if the head is only too sharp
 
 
 def verify(
@@ -54,46 +52,44 @@ def verify(
     ranks: Ranks,
     is_chosen: bool,
 ) -> tuple[dict[str, Mismatch], list[str]]:
-    """Write `solutions` for a while, and return the heads whose loss in training is far from the solve's, and notes."""
-    heads = {name: found.tasks[name].head for name in solutions}
-    solved, layers = {name: each.head for name, each in solutions.items()}, {name: h.layer for name, h in heads.items()}
-    if not heads:
+    """Write `solutions` for a while, and return the heads whose loss in training is far from the solve's, and notes.
+
+    `is_chosen` says that the user has asked for a pass that differs from training.
+    """
+    if not solutions:
         return {}, []
-    count = min(filter(None, ranks.gather(len(found.first))), default=0)  # steps may hold collectives
-    batches, step = [(batch, index) for batch, index, _ in found.first[:count]], training.step
-    real: list[Trace] = []
+    heads, solved = {name: found.tasks[name].head for name in solutions}, {n: s.head for n, s in solutions.items()}
+    first = found.first[: min(filter(None, ranks.gather(len(found.first))), default=0)]  # steps may hold collectives
+    values = {tensor: value for name, head in heads.items() for tensor, value in head.values(solved[name]).items()}
+    modes = nullcontext() if training.will_train else pass_modes(model, options.norm_stats == "auto", dropout=False)
 
-    def run_steps() -> None:
-        for batch, index in batches:
-            trace = Trace(step, step.prepared(batch, index), index, layers, not training.will_train, repeatable=True)
-            if trace.loss is not None and trace.calls:
-                trace.prefer_replay(list(trace.calls)[:1])
-                real.append(trace)
+    def run(step: Step, batches: Iterable[tuple[Any, int]]) -> list[Trace]:
+        layers = {name: head.layer for name, head in heads.items()}
+        traces = [Trace(step, step.prepared(*each), each[1], layers, not training.will_train, True) for each in batches]
+        traces = [trace for trace in traces if trace.loss is not None and trace.calls]
+        for trace in traces:
+            trace.prefer_replay(list(trace.calls)[:1])
+        return traces
 
-    with Change({t: v for name, head in heads.items() for t, v in head.values(solved[name]).items()}).applied():
-        outputs = ranks.own(lambda: [_written_outputs(heads, solved, reading) for *_, reading in found.first[:count]])
-        predicted = [
-            (reading.trace, each) for (*_, reading), each in zip(found.first, outputs, strict=False) if reading.trace
-        ]
-        with nullcontext() if training.will_train else pass_modes(model, options.norm_stats == "auto", dropout=False):
-            if training.own is None:
-                ranks.each(run_steps if predicted or training.has_loss else lambda: None)
-            else:
-                loader, step = training.own
-                try:
-                    stream = Stream(loader, None, False, ranks, training.same_on_all_ranks)
-                    batches = ranks.own(lambda: list(itertools.islice(stream.peek(), count)))
-                    ranks.each(run_steps)
-                except Exception as error:  # it may be the reason why the user chose another
-                    return {}, [
-                        f"The head is unchecked, because `training_step` cannot run yet ({type(error).__name__})."
-                    ]
-            checks = {}
-            for name, solution in solutions.items():
-                # Scaling down would change what the user asked for or the head has learned. A cosine has no scale.
-                check_sharpness = options.calibration == "auto" and solution.is_whole and not heads[name].row_norm
-                limits = solution.skill, 0.5 if is_chosen else 0.25, check_sharpness
-                checks[name] = _check_loss(found.tasks[name], predicted, real, *limits, ranks)
+    # The copies too, because one of them may be the teacher in the loss.
+    with change_with_copies(model, training.holders, values, found.in_loss).applied(), modes:
+        outputs = ranks.own(lambda: [_written_outputs(heads, solved, reading) for *_, reading in first])
+        predicted = [(each.trace, given) for (*_, each), given in zip(first, outputs, strict=True) if each.trace]
+        if training.own is None:
+            batches = [(batch, index) for batch, index, _ in first if predicted or training.has_loss]
+            real = ranks.own(lambda: run(training.step, batches))
+        else:
+            loader, step = training.own
+            try:
+                stream = Stream(loader, None, False, ranks, training.same_on_all_ranks)
+                real = ranks.own(lambda: run(step, itertools.islice(stream.peek(), len(first))))
+            except Exception as error:  # it may be the reason why the user chose another
+                return {}, [f"The head is unchecked, because `training_step` cannot run yet ({type(error).__name__})."]
+        limits = 0.5 if is_chosen else 0.25, options.calibration == "auto", training.will_train
+        checks = {
+            name: _check_loss(found.tasks[name], each, predicted, real, *limits, ranks)
+            for name, each in solutions.items()
+        }
     return {name: mismatch for name, mismatch in checks.items() if mismatch}, []
 
 
@@ -116,43 +112,52 @@ def _written_outputs(heads: dict[str, Head], solved: dict[str, LinearHead], read
 
 def _check_loss(
     task: Task,
+    solution: Solution,
     predicted: list[tuple[Trace, dict[Key, Tensor]]],
     real: list[Trace],
-    skill: float,
     share_to_keep: float,
-    check_sharpness: bool,
+    may_scale: bool,
+    smoothing: bool,
     ranks: Ranks,
 ) -> Mismatch | None:
     """Return how the `real` steps' loss falls short for `task`'s head, if it does. All ranks get the same answer.
 
     Args:
         task: The head's.
+        solution: Its gain on held-out rows caps the prediction: the pass's own batches were fitted, and show more.
         predicted: Steps of the pass, each with the written heads' outputs for it.
         real: Steps as training will run them.
-        skill: The gain that the solve found on held-out rows. The pass's own batches were fitted, and show more.
         share_to_keep: Of the predicted gain. Dropout takes some of it.
-        check_sharpness: Whether a loss above that of constant outputs counts, or only how the outputs rank.
+        may_scale: Whether the head's sharpness is ours to choose. If not, only how its outputs rank is checked.
+        smoothing: Whether the loss's label smoothing counts. It does not if the head is only going to predict.
         ranks: Each has its own steps.
     """
     actual = [(trace, {key: call.outputs.detach() for key, call in trace.calls.items()}) for trace in real]
     mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), ranks)
     centres = (0 * mean, mean) if task.is_softmax else (mean, 0 * mean)
-    expected, found = (_gains(task, steps, centres, ranks) for steps in (predicted, actual))
+    expected, found = (_gains(task, steps, centres, smoothing, ranks) for steps in (predicted, actual))
     if found is None:
         return None
     name = f"`{task.head.name}`"
     if not math.isfinite(found.loss):
         return Mismatch(f"With the solved {name}, the training loss is {found.loss}")
     if expected is not None:
-        promised = min(expected.best, skill)
+        promised = min(expected.best, solution.skill)
         if found.best < share_to_keep * promised and promised - found.best > found.noise:
             return Mismatch(
                 f"With the solved {name}, the training loss is {found.loss:.3g}, not the predicted {expected.loss:.3g}"
             )
-    if check_sharpness and found.by_factor[1] < -2 * found.noise:
-        description = f"With the solved {name}, the training loss is {found.loss:.3g}, above that of constant outputs"
-        return Mismatch(description, max(_FACTORS[2:], key=found.by_factor.__getitem__), centres[0])
-    return None
+    # Scaling would change what a head has learned, and a cosine head has no scale.
+    if not (may_scale and solution.is_whole and not task.head.row_norm and found.by_factor[1] < -found.noise):
+        return None
+    description = f"With the solved {name}, the training loss is {found.loss:.3g}, above that of constant outputs"
+    factor = max(_FACTORS[2:], key=found.by_factor.__getitem__)
+    if not factor or found.by_factor[factor] <= 0:
+        return Mismatch(description) if found.by_factor[1] < -2 * found.noise else None
+    head = solution.head.scaled(factor, 0.0 if task.head.bias is None else (1 - factor) * centres[0])
+    notes, score = (*solution.notes, f"{description}, so it was scaled by {factor:g}."), solution.score
+    scaled = replace(solution, head=head, scale=factor * solution.scale, notes=notes)
+    return Mismatch(description, replace(scaled, score=score if task.is_softmax else None))
 
 
 def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -> Tensor:
@@ -165,7 +170,11 @@ def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -
 
 @torch.no_grad()
 def _gains(
-    task: Task, steps: list[tuple[Trace, dict[Key, Tensor]]], centres: tuple[Tensor, Tensor], ranks: Ranks
+    task: Task,
+    steps: list[tuple[Trace, dict[Key, Tensor]]],
+    centres: tuple[Tensor, Tensor],
+    smoothing: bool,
+    ranks: Ranks,
 ) -> Gains | None:
     """Return the gains about the first of two constant outputs, `centres`, beside the better of the two."""
     head, losses, samples = task.head, [], 0
@@ -180,7 +189,7 @@ def _gains(
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))
                 for key, each in own.items()
             }
-            losses.append(trace.loss_at(outputs | moved).float())
+            losses.append(trace.loss_at(outputs | moved, smoothing=smoothing).float().nan_to_num(math.inf, math.inf))
     shares = ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))
     if not (batches := [batch for share, _ in shares for batch in share]):
         return None

@@ -55,29 +55,44 @@ class Classification(StepTask):
     def matches(cls, response: Response) -> bool:
         if not response.is_pooled:
             return False
-        if response.shape[2] == 1:  # soft targets are probabilities to fit, unless mixup has made them
+        gradient = response.gradient(0)
+        if response.shape[2] == 1:
+            if gradient.sum().abs() < 0.01 * gradient.abs().sum() and gradient.allclose(response.gradient(1e4), 0.1, 0):
+                return True  # a ranking loss, which sees only the differences between samples
+            # Soft targets are probabilities to fit, unless mixup has made them.
             is_decided = response.at_logit(-1.5) * response.at_logit(1.5).sign() >= 0
             return is_sigmoid_loss(response) and (response.labels is not None or bool(is_decided.all()))
-        classes, breadth, _ = (each[:, 0] for each in _pull(response.gradient(0)))
+        classes, breadth, _ = (each[:, 0] for each in _pull(gradient))
         is_labelled = torch.zeros_like(breadth).bool() if response.labels is None else classes == response.labels
-        if is_softmax_loss(response):  # the step may mix or renumber the labels, but it asks for few classes at a time
-            return is_mostly(is_labelled | (breadth <= 2), breadth > 0, 0.5)
-        return is_mostly(is_labelled & (breadth == 1), breadth > 0) and is_sigmoid_loss(response)
+        is_judged = breadth > 0 if response.labels is None else (breadth > 0) & (response.labels >= 0)
+        if is_mostly(is_labelled & (breadth == 1), is_judged):  # with a margin or a penalty on the logits, too
+            return bool(_sums_to_zero(gradient)) or is_sigmoid_loss(response)
+        # The step may mix or renumber the labels, but it asks for few classes at a time, and for one of them most.
+        is_tied = gradient[:, 0].topk(2, largest=False).values.diff()[:, 0] == 0
+        is_plausible = (is_labelled | (breadth <= 2)) & ~is_tied
+        return is_softmax_loss(response) and is_mostly(is_plausible, breadth > 0, 0.5)
 
     @override
     def read(self, response: Response) -> tuple[Tensor, Tensor]:
-        gradient = response.gradient(0)
+        gradient, counts = response.gradient(0), self.counts
         classes, breadth, strength = _pull(gradient)
-        # A softmax's gradient sums to zero over the classes.
-        self.counts["sigmoid"] += (gradient.sum(2).abs().sum() > 0.1 * gradient.abs().sum()).long()
-        if response.is_pooled:
-            is_changed = (
-                breadth > 1 if response.labels is None else (breadth > 1) | (classes != response.labels[:, None])
-            )
-            self.counts["mixed"] += (is_changed & (strength > 0)).sum()
-            some = classes[:256]
-            self.counts["pairs"] += len(some) * (len(some) - 1)
-            self.counts["pairs of one class"] += (some == some.T).sum() - len(some)
+        counts["sigmoid"] += (~_sums_to_zero(gradient)).long()
+        if not response.is_pooled:
+            return classes, strength
+        is_changed = breadth > 1
+        if response.labels is not None:
+            labels = response.labels[:, None]
+            is_changed |= (classes != labels) & (labels.max() <= self.classes)  # or else they are no labels
+            # Where the loss follows the labels, a negative one marks a sample that it labels by the random head.
+            counts["followed"] += (2 * (classes == labels).long() - 1).where(labels >= 0, 0).sum()
+            counts["zeros"] += (labels == 0).sum() + (self.classes > 2)  # two classes may be numbered -1 and 1
+            strength = strength.masked_fill((labels < 0) & (counts["followed"] > 0) & (counts["zeros"] > 0), 0)
+        counts["mixed"] += (is_changed & (strength > 0)).sum()
+        is_counted = strength[:256] > 0
+        counts["pairs"] += is_counted.sum() * (is_counted.sum() - 1)
+        counts["pairs of one class"] += (
+            (classes[:256] == classes[:256].T) & is_counted & is_counted.T
+        ).sum() - is_counted.sum()
         return classes, strength
 
     @override
@@ -189,6 +204,11 @@ def is_softmax_loss(response: Response) -> bool:
     gradient = response.gradient(0)
     change = (response.at_logit(1) - gradient).abs().sum() + gradient.sum(2).abs().sum()
     return bool(change < 0.05 * gradient.abs().sum())
+
+
+def _sums_to_zero(gradient: Tensor) -> Tensor:
+    """Return whether `gradient` [B, P, K] is about zero when summed over the classes, as a softmax's is."""
+    return gradient.sum(2).abs().sum() <= 0.1 * gradient.abs().sum()
 
 
 def _pull(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,8 +16,9 @@ from rgc_lightning.layers.gated_softmax import GatedSoftmax
 from rgc_lightning.tasks.task import Solution
 
 # Bounds on the chance that a head which is independent of the data is taken for a trained one. The true chance is
-# about a tenth of the bound. The second is for weights and biases that no usual initialiser draws.
-_LUCK, _LUCK_IF_MOVED = 1e-5, 1e-2
+# about a tenth of the bound. The second is for weights and biases that no usual initialiser draws, and the
+# third for such weights if the data lacks some classes, which new weights for the others could harm.
+_LUCK, _LUCK_IF_MOVED, _LUCK_IF_MUCH_AT_STAKE = 1e-5, 1e-2, 0.3
 _CLOSE = 0.85  # a cosine that suffices in a head too small for those bounds, once it has left its initial range
 _CLEAR_DEPARTURE = 6
 
@@ -27,7 +28,7 @@ def learned_outputs(head: Head, old: LinearHead, solution: Solution, is_softmax:
     if isinstance(head.layer, GatedSoftmax):  # its linear part starts at zero, and its gates do most of the work
         return old.weight.any().expand(head.num_outputs)
     present = solution.present
-    departures = departures_from_fresh(old, head.bias is not None, present)
+    departures = departures_from_fresh(old, head.bias is not None)
     # A head that has grown ends in fresh rows, which the others clearly differ from.
     is_added = (departures == 0).flip(0).cumprod(0).flip(0).bool()
     has_moved = not is_added.all() and bool(departures[~is_added].median() >= _CLEAR_DEPARTURE)
@@ -42,7 +43,8 @@ def learned_outputs(head: Head, old: LinearHead, solution: Solution, is_softmax:
         cosine = max(0.0, *(float(F.cosine_similarity(weight, each, 0, 1e-30)) for each in directions))
         freedom, has_left = len(weight) - is_centred * head.num_features - 1, bool(departures[rows].any())
         is_bias_out = old.bias[rows].abs().max() * head.num_features**0.5 > 1.01
-        luck = _LUCK_IF_MOVED if has_moved and has_left and is_bias_out else _LUCK
+        luck = _LUCK_IF_MUCH_AT_STAKE if not present.all() else _LUCK_IF_MOVED if is_bias_out else _LUCK
+        luck = luck if has_moved and has_left else _LUCK
         return freedom / 2 * math.log(max(1 - cosine**2, 1e-12)) < math.log(luck) or (has_left and cosine > _CLOSE)
 
     learned = torch.zeros_like(is_added)
@@ -54,23 +56,23 @@ def learned_outputs(head: Head, old: LinearHead, solution: Solution, is_softmax:
     return learned
 
 
-def departures_from_fresh(head: LinearHead, has_bias: bool, present: Tensor) -> Tensor:
+def departures_from_fresh(head: LinearHead, has_bias: bool) -> Tensor:
     """Return for each output [K] how far it is from a new layer's, roughly in standard errors; zero if it could be one.
 
-    A new layer has torch's uniform weights and bias, or a constant bias, as in timm, torchvision and transformers.
+    A new layer has torch's uniform weights and bias, or weights of another usual variance, or a constant bias, as in
+    timm, torchvision and transformers.
     """
     width = head.weight.shape[1]
     weight, bias = head.weight * width**0.5, head.bias * width**0.5
     outside, spreads = (weight.abs() > 1.01).sum(1) + (bias.abs() > 1.01), weight.square().mean(1)
     misfit = (3 * spreads - 1).abs() * (width / 0.8) ** 0.5
     departures = torch.maximum(outside, misfit.where(misfit > _CLEAR_DEPARTURE, 0))
-    if has_bias:
-        is_like_last = head.bias == head.bias[-1]
-        is_constant = (head.bias == 0) | (is_like_last & (is_like_last.sum() > 1))
-        return departures.clamp(min=_CLEAR_DEPARTURE * bool(is_constant.any())).where(~is_constant, 0)
-    if not departures.all():
-        return departures
-    # With no bias to go by, any spread may be an initialiser's, unless the outputs that the data lacks have another.
-    noise = (2 / width * (1 / present.sum() + 1 / (~present).sum())) ** 0.5
-    contrast = (spreads[~present].mean() / spreads[present].mean()).log().abs() / noise
-    return _CLEAR_DEPARTURE * (~present & (contrast > _CLEAR_DEPARTURE))
+    # Xavier's, Kaiming's, LeCun's or orthogonal, and the usual standard deviations.
+    variances = 2 / (width + len(bias)), 2 / width, 2 / len(bias), 1 / width, 1, 0.02**2, 0.01**2, 0.001**2, 0
+    found, noise = float(head.weight.square().mean()), _CLEAR_DEPARTURE * (2 / weight.numel()) ** 0.5
+    is_like_last = head.bias == head.bias[-1]
+    is_constant = ((head.bias == 0) | (is_like_last & (is_like_last.sum() > 1))) & has_bias
+    if is_constant.any():
+        return departures.clamp(min=_CLEAR_DEPARTURE).where(~is_constant, 0)
+    is_usual = any(abs(found - each) <= min(0.5, noise) * each for each in variances) and bias.abs().max() <= 1.01
+    return departures * (not (is_usual and departures.all()))

@@ -54,6 +54,11 @@ class Options:
         if self.reference is not None and self.calibration != "pretrained":
             raise ValueError('`reference` is only used by calibration="pretrained". Pass that too, or leave it out.')
 
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Options":
+        """Take the options from a function's `arguments`, which spell them out for editors and for LightningCLI."""
+        return cls(**{name: arguments[name] for name in cls.__annotations__})
+
     @property
     def head_names(self) -> list[str]:
         return [self.head] if isinstance(self.head, str) else list(self.head or [])

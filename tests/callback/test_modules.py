@@ -94,6 +94,53 @@ def test_labels_that_the_step_renumbers_are_the_losses():
     assert_exact_head(module.body, module.head, X, Y)
 
 
+@pytest.mark.parametrize(("classes", "shift", "gain"), [(3, 1, 1), (2, 1, 2)])
+def test_labels_that_start_at_minus_one_are_classes_if_the_step_renumbers_them(classes, shift, gain):
+    inputs, labels = blobs(classes=classes)
+    module = with_step(
+        lambda self, batch: F.cross_entropy(self.logits(batch[0]), (batch[1] + shift) // gain), outputs=classes
+    )
+    solve(module, loader(inputs, gain * labels - shift), **EXACT)
+    assert_exact_head(module.body, module.head, inputs, labels)
+
+
+def test_mostly_ignored_rows_do_not_look_sorted_to_batch_norm():
+    labels = Y.where(torch.arange(120) % 5 == 0, -100)
+    assert solve(Toy(norm=True), loader(X, labels, batch_size=40)).rows == 24
+
+
+def test_a_penalty_on_the_logits_or_on_the_input_gradient_changes_nothing():
+    def step(self, batch):
+        logits = self.logits(batch[0].requires_grad_())
+        loss = F.cross_entropy(logits, batch[1]) + 0.05 * logits.square().mean()
+        return loss + torch.autograd.grad(loss, batch[0], create_graph=True)[0].square().sum()
+
+    solve(module := with_step(step), loader(), **EXACT)
+    assert_exact_head(module.body, module.head, X, Y)
+
+
+def test_a_ranking_loss_on_one_logit():
+    def step(self, batch):
+        scores = self.logits(batch[0])
+        return F.softplus(scores[batch[1] == 0] - scores[batch[1] == 1].T).mean()
+
+    inputs, labels = blobs(classes=2)
+    solve(module := with_step(step, outputs=1), loader(inputs, labels.float()))
+    assert ((module.eval().logits(inputs)[:, 0] > 0) == labels).float().mean() > 0.95
+
+
+def test_several_softmaxes_in_one_layer_are_refused():
+    module = with_step(lambda self, batch: F.cross_entropy(self.logits(batch[0]).view(-1, 2), batch[1].view(-1)))
+    with pytest.raises(HeadInitError, match="view, cross_entropy"):
+        solve(module, loader(X, torch.stack([Y // 2, Y % 2], 1)))
+
+
+def test_a_head_that_the_first_batch_does_not_use_is_named():
+    module = Toy()
+    module.rare = nn.Linear(HIDDEN, 2)
+    assert "keep their weights: `rare`" in str(solve(module, loader()))
+
+
 def test_a_single_logit():
     def step(self, batch):
         return F.binary_cross_entropy_with_logits(self.logits(batch[0])[:, 0], batch[1].float())

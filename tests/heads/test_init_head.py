@@ -93,6 +93,16 @@ def test_a_last_batch_of_one_row_is_no_trouble_for_batch_norm():
     assert init_head(network(norm=True), loader(*blobs(33))).rows == 33
 
 
+def test_a_loss_is_not_left_to_broadcast_a_vector_of_targets():
+    assert init_head(nn.Linear(FEATURES, 1), [(X, 3 * X[:, 0])], loss=nn.MSELoss()).scores["r2"] > 0.999
+
+
+def test_groups_may_be_named_by_text():
+    batches = loader(torch.randn(40, 100).repeat(3, 1), Y)
+    batches.dataset.groups = [f"patient {number}" for number in range(40)] * 3
+    assert init_head(nn.Linear(100, CLASSES), batches).held_out_accuracy < 0.6
+
+
 def test_a_single_logit_gets_the_log_odds():
     inputs, labels = blobs(classes=2, distance=0.5)
     single, double = nn.Linear(FEATURES, 1), nn.Linear(FEATURES, 2)
@@ -172,6 +182,7 @@ def test_a_frozen_backbone_gets_the_predictive_scale():
         (network, [(X, Y), (X, Y - 1)], {}, "out of range"),
         (network, [(X, Y + 10)], {}, "out of range"),
         (network, [(X, X[:, :CLASSES].sigmoid())], {}, "loss="),
+        (network, [(X, X[:, :CLASSES].sign().long())], {}, "Targets of -1"),
         (network, [(X, F.one_hot(Y)), (X, (X[:, :CLASSES] > 0).long())], {}, "do not sum to 1"),
         (network, [(X, X[:, 0])], {}, "regression"),
         (network, [(X, ["cat"] * 120)], {}, "not numbers"),

@@ -202,3 +202,41 @@ def test_the_gain_that_is_checked_for_is_the_share_of_the_loss_removed_on_new_ro
     init_head(head, [(inputs[:1001], labels[:1001])], calibration="predictive", priors=priors)
     loss = F.cross_entropy(head(inputs[1001:]), labels[1001:]).item()
     assert solutions[0].skill == pytest.approx(1 - loss / math.log(4), abs=0.05)
+
+
+def test_label_smoothing_counts_for_a_probe_that_trains_but_not_for_one_that_predicts():
+    def smoothed(module, inputs, labels):
+        return F.cross_entropy(module.fc(inputs.detach()), labels, label_smoothing=0.3)
+
+    training, predicting = (Stepping(smoothed, fc=nn.Linear(8, 4)) for _ in range(2))
+    assert "scaled by" in str(start(training, X, Y))
+    assert smoothed(training, X, Y) < 1.2
+    assert not start(predicting, X, Y, settings={"max_epochs": 0}).notes
+
+
+def test_a_clone_with_a_loss_of_its_own_is_no_copy():
+    def step(module, inputs, labels):
+        return classify(module, inputs, labels) + F.cross_entropy(module.clone(inputs), 3 - labels)
+
+    module = Stepping(step, fc=(head := nn.Linear(8, 4)), clone=copy.deepcopy(head))
+    before = snapshot(module.clone)
+    start(module, X, Y, head="fc")
+    assert snapshot(module.clone) == before
+
+
+@pytest.mark.parametrize(
+    "unsupervised",
+    [
+        lambda module, inputs, logits: F.cross_entropy(logits, logits.argmax(1)),
+        lambda module, inputs, logits: F.mse_loss(logits.softmax(1), module.teacher(inputs).softmax(1)),
+    ],
+)
+def test_unlabelled_samples_are_left_out_although_the_loss_labels_them(unsupervised):
+    def step(module, inputs, labels):
+        logits, known = module.fc(inputs), labels >= 0
+        return F.cross_entropy(logits[known], labels[known]) + unsupervised(module, inputs[~known], logits[~known])
+
+    module = Stepping(step, fc=(head := nn.Linear(8, 4)), teacher=copy.deepcopy(head).requires_grad_(False))
+    is_known = torch.arange(400) % 3 == 0
+    assert "Its copies" in str(start(module, X, Y.where(is_known, -1), **EXACT))
+    assert_exact_head(nn.Identity(), module.teacher, X[is_known], Y[is_known])

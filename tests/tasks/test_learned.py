@@ -63,11 +63,20 @@ def test_a_trained_head_is_kept_whichever_of_its_classes_the_data_has(classes):
 
 
 def test_a_trained_head_keeps_absent_classes_even_if_it_fails_on_the_present_ones():
-    head, (inputs, labels) = trained(nn.Linear(32, 10), X, Y), (torch.randn(2, 32)[Y % 2] + torch.randn(600, 32), Y % 2)
+    head, (inputs, labels) = trained(nn.Linear(32, 10), X, Y), (X[Y < 2], 1 - Y[Y < 2])
     before = head.weight[2:].clone()
     init_head(head, [(inputs, labels)])
     assert torch.equal(head.weight[2:], before)
     assert accuracy(head, inputs, labels) > 0.9
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    "initialise", [nn.init.xavier_uniform_, nn.init.kaiming_normal_, nn.init.orthogonal_, nn.init.zeros_]
+)
+def test_an_absent_class_of_a_head_with_a_usual_initialiser_is_not_taken_for_trained(initialise, bias):
+    initialise((head := nn.Linear(32, 11, bias)).weight)
+    assert init_head(head, [(X, Y)]).absent_classes == (10,)
 
 
 @pytest.mark.parametrize("width", [4, 16, 128])

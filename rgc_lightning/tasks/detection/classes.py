@@ -14,7 +14,7 @@ from rgc_lightning.capture.positions import Grid, subsample
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import ClassStatistics, FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import solve
-from rgc_lightning.gaussian.tuning import BinaryCrossEntropy, Calibration, CrossEntropy, calibrate, search_ridge
+from rgc_lightning.gaussian.tuning import BinaryCrossEntropy, CrossEntropy, Scaling, calibrate, search_ridge
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
 from rgc_lightning.tasks.task import Conditions, Options, RunLength, Solution, Task, Wiring
 
@@ -186,9 +186,7 @@ class Detection(Task):
         is_known = present if self.is_softmax else torch.cat([present, present.any(1, keepdim=True)], 1)
         return rows.at(is_known.flatten()[rows.targets])
 
-    def _attempt(
-        self, models: list[_Odds], folds: list[Rows], ridge: float
-    ) -> tuple[Tensor, tuple[Calibration, Tensor]]:
+    def _attempt(self, models: list[_Odds], folds: list[Rows], ridge: float) -> tuple[Tensor, tuple[Scaling, Tensor]]:
         """Score each of `folds` by its model, and return the calibrated loss, the calibration and the accuracy."""
         parts = []
         for odds, rows in zip(models, folds, strict=True):
