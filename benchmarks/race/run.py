@@ -18,13 +18,12 @@ def entries_of(track, seed):
     ours, cell = partial(track.ours, seed=seed), track.cell
     entries = {"probe": track.probe, "multi-depth, solve": partial(ours, {"preset": "solve"})}
     for epochs in (1, 3, 5, 10):
-        # The stock script is not tuned at 5 epochs. That schedule shows what the gap from 3 to 10 is worth.
-        setting = best_setting(cell, 3 if epochs == 5 else epochs)
-        entries[f"stock, {epochs}"] = partial(track.stock, epochs, *setting, seed)
+        if epochs != 5:  # the stock script is tuned for the other three
+            entries[f"stock, {epochs}"] = partial(track.stock, epochs, *best_setting(cell, epochs), seed)
         entries[f"multi-depth, {epochs}"] = partial(ours, MULTI_DEPTH | {"trainer.max_epochs": epochs})
-    lr, multiplier = best_setting(cell, 10)
+    lr, multiplier = best_setting(cell, 3)
     random_head = {"init": "rand", "model.lr": lr, "model.head_lr_multiplier": multiplier, "model.rebase_bn": False}
-    entries["our loader, 10"] = partial(ours, random_head | {"trainer.max_epochs": 10})
+    entries["our loader, 3"] = partial(ours, random_head | {"trainer.max_epochs": 3})
     entries["multi-depth, 20 steps"] = partial(ours, MULTI_DEPTH | {"trainer.max_steps": 20})
     entries["plain, solve"] = partial(ours, PLAIN | {"preset": "solve"})
     entries["plain, 20 steps"] = partial(ours, {"trainer.max_steps": 20})
