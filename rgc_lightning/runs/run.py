@@ -1,6 +1,5 @@
 """One `fit`, `validate` or `test`, from its settings to its folder."""
 
-import math
 import uuid
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,16 +8,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import CSVLogger, Logger
 
 from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.images.datamodule import SplitDataModule
-from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
-from rgc_lightning.runs import tracking
+from rgc_lightning.runs import report, tracking
 from rgc_lightning.runs.random_head import RandomHead
 from rgc_lightning.runs.resume import Origin
 from rgc_lightning.runs.schema import create_parser, settings_of
@@ -93,7 +91,7 @@ class Run:
     def folder(self) -> Path:
         resumed = self._origin.path.parent if self._origin.path and self._origin.run_id else None
         root = Path(self.settings["trainer.default_root_dir"] or DEFAULT_ROOT)
-        return self._folder or resumed or folders.new_folder(root, "solve" if self._is_solve else self.command)
+        return self._folder or resumed or folders.new_folder(root, "solve" if self.is_solve else self.command)
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -108,7 +106,7 @@ class Run:
         options["logger"] = self._loggers(options["logger"]) or False
         options["plugins"] = options["plugins"] or AtomicCheckpointIO()
         options.update(enable_checkpointing=self.command == "fit", default_root_dir=self.folder)
-        return Trainer(**options)
+        return Trainer(**report.with_reporting(self, options))
 
     def execute(self) -> dict[str, Any]:
         """Run the command and return the contents of its metrics.json."""
@@ -118,27 +116,10 @@ class Run:
         results = getattr(trainer, self.command)(
             self.model, datamodule=self.datamodule, ckpt_path=checkpoint, weights_only=True, **options
         )
-        if not trainer.is_global_zero:
-            return {}
-        if self.command != "fit":
-            self._write_evaluation(results[0] if results else {})
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                if self.evaluation and self.evaluation.outcomes:
-                    logger.experiment.log(self.evaluation.media())
-                logger.experiment.finish()
-        metrics = folders.read_metrics(self.folder)
-        for name in ("final",) if self._is_solve else ("initial", "final") if self.command == "fit" else ("",):
-            figures = {key: value for key, value in metrics.get(name, metrics).items() if key != "step"}
-            say(f"{name or self.command}: " + ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
-        losses = metrics.get("final", {}).get("val/loss", 0), trainer.callback_metrics.get("train/loss", 0)
-        if not all(map(math.isfinite, losses)):
-            say("Training diverged: the loss is not finite. Lower --model.lr.")
-        say(f"Run folder: {self.folder}")
-        return metrics
+        return report.finish(self, results) if trainer.is_global_zero else {}
 
     @property
-    def _is_solve(self) -> bool:
+    def is_solve(self) -> bool:
         return self.settings["preset"] == "solve"
 
     def _choose_length(self) -> None:
@@ -146,12 +127,12 @@ class Run:
         is_frozen = settings.get("model.freeze_backbone") and settings["init"] == "rgc"
         if settings["trainer.max_epochs"] is None and settings["trainer.max_steps"] == -1:
             settings["trainer.max_epochs"] = 0 if is_frozen else DEFAULT_EPOCHS
-        if self._is_solve and (settings["trainer.max_epochs"] or settings["trainer.max_steps"] > 0):
+        if self.is_solve and (settings["trainer.max_epochs"] or settings["trainer.max_steps"] > 0):
             raise ValueError("`solve` takes no training steps. To go on from it, use `fit --model.weights RUN.ckpt`.")
-        if self._is_solve and settings["init"] != "rgc":
+        if self.is_solve and settings["init"] != "rgc":
             raise ValueError(f"`solve` is the closed form, so --init {settings['init']} cannot apply to it.")
         # The feature pass is all the training there is. A multi-depth head keeps its rows, and bounds them itself.
-        is_closed_form = (is_frozen or self._is_solve) and settings["trainer.max_epochs"] == 0
+        is_closed_form = (is_frozen or self.is_solve) and settings["trainer.max_epochs"] == 0
         if is_closed_form and settings["rgc.max_samples"] == "auto" and not settings.get("model.multi_depth"):
             settings["rgc.max_samples"] = None
 
@@ -165,10 +146,7 @@ class Run:
             callbacks = [self.curve, *start, *callbacks, writer]
         else:
             callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
-        has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
-        if options["enable_progress_bar"] is not False and not has_bar:
-            callbacks.append(TQDMProgressBar())  # the bar that the feature pass and the decoder use
-        return callbacks + _as_list(self.evaluation)
+        return callbacks
 
     def _loggers(self, given: Any) -> list[Logger]:
         loggers: list[Logger] = [CSVLogger(self.folder, name="logs")] if given in (None, True) else _as_list(given)
@@ -178,17 +156,6 @@ class Run:
             config = nest(self.settings) | {"study": self._study or self.settings.get("data.root"), "arm": arm}
             loggers.append(tracking.create_logger(project, self.folder, self.id, config=config, **labels))
         return loggers
-
-    def _write_evaluation(self, metrics: dict[str, float]) -> None:
-        if not metrics:
-            raise ValueError("The data has no validation images.")
-        if self.evaluation and self.evaluation.outcomes:
-            split = "test" if self.command == "test" else "val"
-            metrics = metrics | {f"{split}/{name}": value for name, value in self.evaluation.figures().items()}
-            self.evaluation.write_report(self.folder)
-            write_copies(self.folder, self.evaluation.copies)
-        folders.write_config(self.folder, nest(self.settings))
-        folders.write_json(self.folder / folders.METRICS, metrics)
 
 
 def devices_of(accelerator: Any, devices: Any) -> list[torch.device]:
