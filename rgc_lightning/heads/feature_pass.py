@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from rgc_lightning.capture.layers import is_within, layers_of
 from rgc_lightning.capture.loaders import Samples, length_of, private_batches
@@ -25,6 +24,7 @@ from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
+from rgc_lightning.progress import progress as progress_bar
 from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
 from rgc_lightning.tasks.task import Options, Reading, RunLength, Task
 
@@ -116,7 +116,7 @@ class Stream:
             math.inf if self._limit is None or batches.sharded else len(range(ranks.index, self._limit, ranks.size))
         )
         self._is_over = False
-        bar = tqdm(desc="RGC features", total=self._length, disable=not progress, leave=False, unit="batch")
+        bar = progress_bar(None, "RGC features", self._length, "batches", disable=not progress)
 
         def advance() -> bool:
             batch, samples = next(stream, (None, None)) if self.samples_read < self._share else (None, None)

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from rgc_lightning.images.decode import INFO, Decoder
 from rgc_lightning.output.atomic import replacing
+from rgc_lightning.progress import progress
 
 _DECODER_VERSION = 4  # part of every key: raise it when the same file would be stored otherwise
 _ABANDONED_AFTER = 24 * 3600
@@ -66,7 +66,7 @@ def scan(
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     start = f"{root}{os.sep}"  # a Path for each file would cost as much as looking it up
     full_paths = [path if os.path.isabs(path) else start + path for path in paths]  # noqa: PTH117
-    identities = np.fromiter(map(_identity, full_paths), np.int64, len(paths))
+    identities = np.fromiter(map(_identity, progress(full_paths, "Checking the cache")), np.int64, len(paths))
     family = f"images-{_hash(_DECODER_VERSION, str(root), decoder.decoding.pixel_range, decoder.decoding.legacy):016x}"
     prefix, row_size = f"{family}-{_hash(decoder.key):016x}", 3 * decoder.side**2
     parts = _open_parts(folder, family, prefix, decoder.side)
@@ -144,7 +144,7 @@ def _write_part(file: Path, paths: list[str], identities: np.ndarray, decoder: D
     """Store the readable `paths`, and return the errors of the rest. Those may pass, so each scan tries them again."""
     records, errors = np.zeros(len(paths), _RECORD), {}
     with replacing(file) as partial, partial.open("wb", buffering=2**20) as output:
-        decoded = tqdm(decoder.decode_all(paths), "Decoding", len(paths), leave=False, unit="image", disable=None)
+        decoded = progress(decoder.decode_all(paths), "Decoding", len(paths), "images")
         for index, (pixels, info, error) in enumerate(decoded):
             if pixels is None:
                 errors[index] = error

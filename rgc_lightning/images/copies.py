@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import numpy as np
 from PIL import Image
 
+from rgc_lightning.progress import progress
+
 THUMBNAIL = 16
 _EDGES = 2 * THUMBNAIL * (THUMBNAIL - 1)
 _SOFTNESS = 4.0  # grey levels; edges well above this count alike, so that faint detail weighs as much as a shared frame
@@ -31,7 +33,7 @@ def find_copies(digests: np.ndarray, thumbnails: np.ndarray, sizes: np.ndarray) 
     _, firsts, ids = np.unique(digests, return_index=True, return_inverse=True)
     pictures = np.ascontiguousarray(thumbnails[firsts]).view(np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL)
     pairs = _candidates(pictures)
-    blocks = np.split(pairs, range(_BLOCK, len(pairs), _BLOCK))
+    blocks = progress(np.split(pairs, range(_BLOCK, len(pairs), _BLOCK)), "Finding copies (3 of 3)")
     of_edges, overall = np.concatenate([_distances(pictures[each], sizes[firsts[each]]) for each in blocks], 1)
 
     def clusters(is_linked: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,10 +76,10 @@ def _candidates(pictures: np.ndarray) -> np.ndarray:
     random = np.random.RandomState(0)  # its stream never changes, so every NumPy version gives the same split
     planes = random.standard_normal((_EDGES, _BITS)).astype(np.float32)
     hashes = np.empty((count, _BITS // 8), np.uint8)
-    for start in range(0, count, _BLOCK):
+    for start in progress(range(0, count, _BLOCK), "Finding copies (1 of 3)"):
         hashes[start : start + _BLOCK] = np.packbits(_edges(pictures[start : start + _BLOCK]) @ planes > 0, axis=1)
     words, found = hashes.view(np.uint64), []
-    for _ in range(_SORTS):
+    for _ in progress(range(_SORTS), "Finding copies (2 of 3)"):
         keys = np.ascontiguousarray(hashes[:, random.permutation(_BITS // 8)[:8]]).view(">u8")[:, 0]
         order = np.argsort(keys, kind="stable")
         ordered = words[order].T.copy()

@@ -26,6 +26,7 @@ from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
+from rgc_lightning.progress import progress
 from rgc_lightning.ranges import expect
 
 Choice = bool | Literal["auto"]
@@ -157,7 +158,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         """Return a digest of the files, their labels and the splits that they state. Nothing is decoded."""
         folder, legacy = self.listing.folder, self._is_legacy
         samples = self._partition.expected if legacy else self.listing.samples
-        described = [(*sample, digest_of_file(folder / sample.path, legacy)) for sample in samples]
+        described = [(*sample, digest_of_file(folder / sample.path, legacy)) for sample in progress(samples, "Hashing")]
         return hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def dataset(self, split: str) -> _Set:

@@ -6,15 +6,17 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rgc_lightning.output.generated import is_generated
+from rgc_lightning.progress import progress
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
+_WHOLE = 2**40  # whole numbers, because rounded shares could add up to more than all
 
 Task = Literal["multiclass", "multilabel", "regression"]
 
@@ -72,16 +74,24 @@ def read_lines(path: Path) -> list[str]:
         raise ValueError(f'{path} is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8".') from None
 
 
-def visible_files(folder: Path, _prefix: str = "", _above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def visible_files(folder: Path) -> Iterator[str]:
     """Yield the relative paths of all files under `folder` in order, following links and skipping system litter."""
+    with progress(None, "Listing files", _WHOLE) as bar:
+        yield from _walk(folder, "", frozenset(), bar, _WHOLE)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path], bar: Any, share: int) -> Iterator[str]:
+    """The number of files is not known yet, so each folder divides its `share` of the `bar` among its subfolders."""
     real, entries = folder.resolve(), visible_entries(folder)
-    if real in _above or (_above and is_generated([entry.name for entry in entries])):
-        return
+    if real in above or (above and is_generated([entry.name for entry in entries])):
+        entries = []
+    subfolders = sum(entry.is_dir() for entry in entries)
     for entry in entries:
         if entry.is_dir():
-            yield from visible_files(folder / entry.name, f"{_prefix}{entry.name}/", _above | {real})
+            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {real}, bar, share // subfolders)
         else:
-            yield _prefix + entry.name
+            yield prefix + entry.name
+    bar.update(0 if subfolders else share)
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import WandbLogger
 
 from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
+from rgc_lightning.runs.progress_bar import RunProgressBar
 from rgc_lightning.runs.settings import nest
 
 if TYPE_CHECKING:
@@ -22,8 +22,9 @@ def with_reporting(run: "Run", options: dict[str, Any]) -> dict[str, Any]:
     callbacks: list[Callback] = list(options["callbacks"])
     has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
     if options["enable_progress_bar"] is not False and not has_bar:
-        callbacks.append(TQDMProgressBar())  # the bar that the feature pass and the decoder use
-    return options | {"callbacks": callbacks + ([run.evaluation] if run.evaluation else [])}
+        callbacks.append(RunProgressBar())
+    callbacks += [run.evaluation] if run.evaluation else []
+    return options | {"callbacks": callbacks, "enable_model_summary": bool(options["enable_model_summary"])}
 
 
 def finish(run: "Run", results: Sequence[Mapping[str, float]] | None) -> dict[str, Any]:

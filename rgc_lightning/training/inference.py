@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from rgc_lightning.devices import send
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.listing import examples, is_image, visible_files
 from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import Cell, write_csv
+from rgc_lightning.progress import progress
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 
@@ -80,7 +80,7 @@ def write_predictions(
 
     def rows() -> Iterator[list[Cell]]:
         nonlocal written
-        for path, found, error in tqdm(images, "Predicting", count, leave=False, unit="image", disable=None):
+        for path, found, error in progress(images, "Predicting", count, "images"):
             if error:
                 errors.append(f"{path}: {error}")
             for cells in found or [[None] * len(columns)]:

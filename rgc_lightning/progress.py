@@ -1,0 +1,44 @@
+"""Progress with the time left: a bar in a terminal or a notebook, and a plain line now and then in a log."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import tqdm.auto
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+LOG_INTERVAL = 10.0  # seconds
+
+
+class _Lines(tqdm.tqdm):
+    """Writes whole lines, with no carriage return or escape code."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and self.format_dict["elapsed"] >= LOG_INTERVAL:
+            print(self, file=self.fp, flush=True)
+        return False
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+
+def progress(
+    items: Iterable[Any] | None, label: str, total: float | None = None, unit: str | None = None, **options: Any
+) -> Any:
+    """Return a tqdm over `items`, or one to `update`, which only rank 0 shows and which leaves no bar behind.
+
+    Without a `unit` it shows only the share that is done. `options` are tqdm's.
+    """
+    is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    total = None if total == math.inf else total
+    if total is None and not hasattr(items, "__len__"):
+        layout = "{desc}: {n_fmt} {unit}{postfix}"
+    else:
+        count = " {n_fmt}/{total_fmt} {unit}," if unit else ""
+        layout = "{desc}: {percentage:3.0f}%" + ("|{bar}|" if is_live else ",") + count + " {remaining} left{postfix}"
+    options |= {"unit": unit or "", "bar_format": layout, "leave": False, "miniters": 0, "smoothing": 0.05}
+    options["disable"] = options.get("disable") or getattr(rank_zero_only, "rank", 0) != 0
+    if is_live:
+        return tqdm.auto.tqdm(items, label, total, dynamic_ncols=True, **options)
+    return _Lines(items, label, total, mininterval=LOG_INTERVAL, **options)
