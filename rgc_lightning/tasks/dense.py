@@ -16,7 +16,7 @@ from rgc_lightning.tasks.classification import Classification, is_softmax_loss
 from rgc_lightning.tasks.multi_label import MultiLabel
 from rgc_lightning.tasks.task import Conditions, Response, RunLength, StepTask, is_sigmoid_loss, weighted
 
-_POSITIONS = 128  # of each sample
+_POSITIONS = 64  # of each sample
 
 
 class _Dense(StepTask):

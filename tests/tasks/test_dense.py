@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
 import transformers
@@ -76,7 +77,7 @@ def test_a_rare_class_is_kept_and_gets_its_true_prior():
     masks = torch.zeros(12, 64, 64, dtype=torch.int64)
     masks[:, 0, :2], masks[:, 32:] = 2, 1
     report = init_head(head := nn.Conv2d(1, 3, 1), [(torch.zeros(12, 1, 64, 64), masks)])
-    assert (report.absent_classes, report.rows) == ((), 12 * 128)
+    assert (report.absent_classes, report.rows) == ((), 12 * 64)
     torch.testing.assert_close(head.bias.softmax(0), masks.flatten().bincount() / masks.numel(), rtol=1e-3, atol=0)
 
 
@@ -95,6 +96,14 @@ def test_torchvisions_segmentation_model_with_its_two_classifiers():
     report = init_head(model, [(images, masks)])
     assert set(report.heads) == {"classifier.low_classifier", "classifier.high_classifier"}
     assert F.cross_entropy(model(images)["out"], masks) < 0.85 * before
+
+
+def test_a_u_net_under_its_librarys_dice_loss():
+    model, (images, masks) = smp.Unet("tu-test_resnet", encoder_weights=None, classes=3), scenes(16, noise=0.1)
+    loss = smp.losses.DiceLoss("multiclass")
+    before = loss(model(images), masks)
+    assert start(Stepping(lambda m, x, y: loss(m.net(x), y), net=model), images, masks).task == "dense classification"
+    assert loss(model(images), masks) < 0.95 * before
 
 
 def test_regression_on_every_pixel_is_refused_by_name():
