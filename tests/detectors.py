@@ -20,6 +20,15 @@ HEADS = {
     "retinanet": "head.classification_head.cls_logits",
     "detr": "class_labels_classifier",
 }
+BOX_LAYERS = {
+    "faster_rcnn": "roi_heads.box_predictor.bbox_pred",
+    "fcos": "head.regression_head.bbox_reg",
+    "retinanet": "head.regression_head.bbox_reg",
+}
+
+
+def solved_layers(kind):
+    return (HEADS[kind], BOX_LAYERS[kind]) if kind in BOX_LAYERS else (HEADS[kind],)
 
 
 class Pyramid(nn.Module):

@@ -15,19 +15,22 @@ _OTHER_UNIT = 1e-4
 class LeastSquares:
     """Regresses the real targets of `summary` on its features. An unknown target counts as its output's mean.
 
+    That shrinks an output by its share of known targets, which is undone if targets are `missing_at_random`.
+
     Attributes:
         centre: The mean of the features [D].
         mean: The mean of each output's known targets [K].
         cross: The covariance of each output with the features [K, D].
     """
 
-    def __init__(self, summary: FeatureSummary) -> None:
+    def __init__(self, summary: FeatureSummary, missing_at_random: bool = True) -> None:
         self.count, self.centre = summary.statistics.mass[0], summary.statistics.means[0]
         self.covariance, self._sample = summary.statistics.covariance, summary.sample
         with_targets, with_masks = summary.totals.T.chunk(2)
         self.known = with_masks[:, -1]
         self.mean = with_targets[:, -1] / self.known.clamp(min=1)
         self.cross = (with_targets - self.mean[:, None] * with_masks)[:, :-1] / self.count
+        self._dilution = self.count / self.known.clamp(min=1) if missing_at_random else torch.ones_like(self.known)
 
     def fit(self, ridge: Ridge) -> Fit:
         """Return the head that minimises the mean squared error plus `ridge` times its squared weights.
@@ -55,19 +58,15 @@ class LeastSquares:
                 self._held_out_errors(vectors.unflatten(0, block.shape), in_sample.unflatten(0, block.shape))
                 for block, vectors, in_sample in zip(blocks, features.split(sizes), errors, strict=True)
             ]
-            predicted = (deviations - torch.cat(parts)) * self._dilution()
+            predicted = (deviations - torch.cat(parts)) * self._dilution
             return (importance * (deviations - predicted).square()).sum(1), self.mean + predicted
 
         ridge, outputs = search_ridge(attempt, unit) if ridge == "auto" else (ridge, attempt(ridge)[1])
         return Fit(self._solve(ridge), float(ridge), rows._replace(features=outputs))
 
     def _solve(self, ridge: float) -> LinearHead:
-        weight = solve(self.cross * self._dilution()[:, None], self.covariance, ridge).weight
+        weight = solve(self.cross * self._dilution[:, None], self.covariance, ridge).weight
         return LinearHead(weight, self.mean - weight @ self.centre)
-
-    def _dilution(self) -> Tensor:
-        """Return the factor [K] by which standing in the mean for unknown targets has shrunk each output."""
-        return self.count / self.known.clamp(min=1)
 
     def _held_out_errors(self, features: Tensor, errors: Tensor) -> Tensor:
         """Return (I - H)^-1 `errors` [G, M, K] for each group's block H of the hat matrix, from whitened `features`."""

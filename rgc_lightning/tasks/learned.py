@@ -62,17 +62,23 @@ def departures_from_fresh(head: LinearHead, has_bias: bool) -> Tensor:
     A new layer has torch's uniform weights and bias, or weights of another usual variance, or a constant bias, as in
     timm, torchvision and transformers.
     """
-    width = head.weight.shape[1]
-    weight, bias = head.weight * width**0.5, head.bias * width**0.5
-    outside, spreads = (weight.abs() > 1.01).sum(1) + (bias.abs() > 1.01), weight.square().mean(1)
-    misfit = (3 * spreads - 1).abs() * (width / 0.8) ** 0.5
-    departures = torch.maximum(outside, misfit.where(misfit > _CLEAR_DEPARTURE, 0))
+    (outputs, width), departures = head.weight.shape, departures_from_default(head)
     # Xavier's, Kaiming's, LeCun's or orthogonal, and the usual standard deviations.
-    variances = 2 / (width + len(bias)), 2 / width, 2 / len(bias), 1 / width, 1, 0.02**2, 0.01**2, 0.001**2, 0
-    found, noise = float(head.weight.square().mean()), _CLEAR_DEPARTURE * (2 / weight.numel()) ** 0.5
+    variances = 2 / (width + outputs), 2 / width, 2 / outputs, 1 / width, 1, 0.02**2, 0.01**2, 0.001**2, 0
+    found, noise = float(head.weight.square().mean()), _CLEAR_DEPARTURE * (2 / (outputs * width)) ** 0.5
     is_like_last = head.bias == head.bias[-1]
     is_constant = ((head.bias == 0) | (is_like_last & (is_like_last.sum() > 1))) & has_bias
     if is_constant.any():
         return departures.clamp(min=_CLEAR_DEPARTURE).where(~is_constant, 0)
-    is_usual = any(abs(found - each) <= min(0.5, noise) * each for each in variances) and bias.abs().max() <= 1.01
+    is_small_bias = head.bias.abs().max() * width**0.5 <= 1.01
+    is_usual = any(abs(found - each) <= min(0.5, noise) * each for each in variances) and is_small_bias
     return departures * (not (is_usual and departures.all()))
+
+
+def departures_from_default(head: LinearHead) -> Tensor:
+    """Like `departures_from_fresh`, but from torch's own uniform initialisation alone."""
+    width = head.weight.shape[1]
+    weight, bias = head.weight * width**0.5, head.bias * width**0.5
+    outside, spreads = (weight.abs() > 1.01).sum(1) + (bias.abs() > 1.01), weight.square().mean(1)
+    misfit = (3 * spreads - 1).abs() * (width / 0.8) ** 0.5
+    return torch.maximum(outside, misfit.where(misfit > _CLEAR_DEPARTURE, 0))

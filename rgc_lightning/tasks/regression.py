@@ -20,7 +20,7 @@ class Regression(StepTask):
     """Ridge regression, with the penalty chosen by leave-one-out."""
 
     name, score_name = "regression", "r2"
-    most_held_out = 4096
+    most_held_out, missing_at_random = 4096, True
 
     def __init__(self, head: Head, wiring: Wiring, options: Options) -> None:
         super().__init__(head, wiring, options)
@@ -48,7 +48,7 @@ class Regression(StepTask):
     def solve(self, conditions: Conditions) -> Solution:
         if self.counts["not finite"]:
             raise HeadInitError(f"The loss is NaN for {self.counts['not finite']} rows. Check their targets.")
-        model = LeastSquares(self.summaries[0])
+        model = LeastSquares(self.summaries[0], self.missing_at_random)
         if not (rows := int(model.count)):
             raise HeadInitError("No row is left to solve the head from: the loss ignores every target.")
         head, ridge, held_out = model.fit(self.options.ridge)

@@ -34,6 +34,7 @@ def test_a_detector_is_solved_trained_and_scored(trainer, detection, architectur
     model, callback = tiny(detection, architecture), RGCHeadInit()
     run = trainer(callback, precision=precision, max_epochs=1, limit_val_batches=0)
     run.fit(model, data := detection.DetectionDataModule(coco_folder(count=5), batch_size=2))
+    assert len(callback.report.heads) == (1 if architecture == "detr" else 2)  # with the box layer
     assert callback.report.status == "solved"
     assert torch.isfinite(run.callback_metrics["train/loss"])
     pytest.importorskip("faster_coco_eval")

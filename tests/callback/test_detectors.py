@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from rgc_lightning import RGCHeadInit, init_head
 from rgc_lightning.heads import HeadInitError
-from tests.detectors import HEADS, KINDS, UNSHORTENED, Detecting, batches, detector, losses, pictures
+from tests.detectors import HEADS, KINDS, UNSHORTENED, Detecting, batches, detector, losses, pictures, solved_layers
 from tests.toys import snapshot, trainer
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -26,7 +26,7 @@ def test_the_callback_gives_init_heads_head(kind):
     bare = copy.deepcopy(module.network)
     init_head(bare, batches(kind), calibration=UNSHORTENED[kind])
     report = solve(module, batches(kind))
-    assert report.heads == (f"network.{HEADS[kind]}",)
+    assert report.heads == tuple(f"network.{name}" for name in solved_layers(kind))
     assert report.metrics()["rgc/images"] == 12
     torch.testing.assert_close(module.network.state_dict(), bare.state_dict(), rtol=1e-2, atol=1e-2)
 
@@ -101,7 +101,7 @@ def test_of_several_detectors_the_one_that_trains_is_solved_and_its_average_foll
         solve(module, batches("fcos"))
     assert solve(copy.deepcopy(module), batches("fcos"), head="network").status == "solved"
     module.teacher.requires_grad_(False)
-    assert solve(module, batches("fcos")).heads == (f"network.{HEADS['fcos']}",)
+    assert solve(module, batches("fcos")).heads[0] == f"network.{HEADS['fcos']}"
     torch.testing.assert_close(module.average.module.state_dict(), module.network.state_dict())
 
 

@@ -70,7 +70,7 @@ def test_two_nodes_give_the_one_process_detector(ranks):
 
 def test_two_nodes_give_every_kind_of_head_as_one_process_does(ranks):
     expected = fit_every_kind()
-    assert len(expected[0]) == 6  # the grown head has no score
+    assert len(expected[0]) == 7  # the grown head has no score
     for results in ranks:
         torch.testing.assert_close(results["every kind"], expected, rtol=0, atol=1e-3)
 

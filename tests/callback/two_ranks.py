@@ -7,16 +7,15 @@ from unittest import mock
 import lightning as L
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 
 from rgc_lightning import RGCHeadInit, init_head
 from tests.detectors import Detecting, batches, pictures
+from tests.kinds import every_kind
 from tests.textures import multi_depth, textures
-from tests.toys import Stepping, Toy, blobs, loader, network, trainer
+from tests.toys import Toy, blobs, loader, network, trainer
 
 FIXED = {"ridge": 0.1, "norm_stats": "running", "max_samples": None}
 X, Y = blobs(101)
@@ -66,33 +65,11 @@ def fit_detector(**settings):
     return callback.report.images, callback.report.rows, module.state_dict()
 
 
-def _many_losses(module, inputs, labels):
-    pixels = inputs[:, :, None, None] + inputs[:, None, :4].view(-1, 1, 2, 2) / 9
-    return (
-        F.binary_cross_entropy_with_logits(module.tags(inputs), (inputs[:, :3] > 0).float())
-        + F.l1_loss(module.numbers(inputs), inputs[:, :2].square())
-        + F.cross_entropy(module.pixels(pixels), labels.view(-1, 1, 1).expand(-1, 2, 2))
-        + F.cross_entropy(module.tokens(pixels.flatten(2).mT).mT, labels[:, None].expand(-1, 4))
-        + F.cross_entropy(module.last_token(pixels.flatten(2).mT)[:, -1], labels)
-        + F.cross_entropy(module.cosine(inputs), labels)
-        + F.cross_entropy(module.grown(inputs), labels)
-    )
-
-
 def fit_every_kind(**settings):
     torch.manual_seed(0)
-    heads = {name: nn.Linear(8, 4) for name in ("tokens", "last_token", "grown")}
-    heads["grown"].weight.data[:3] = torch.stack([X[label == Y].mean(0) for label in range(3)])
-    heads["grown"].bias.data[3] = 0
-    heads |= {"tags": nn.Linear(8, 3), "numbers": nn.Linear(8, 2), "pixels": nn.Conv2d(8, 4, 1), "cosine": Cosine(8, 4)}
-    module, callback = Stepping(_many_losses, **heads), RGCHeadInit(**FIXED)
+    module, callback = every_kind(X, Y), RGCHeadInit(**FIXED)
     trainer(callback, **settings).fit(module, loader(X, Y))
     return dict(callback.report.scores), module.state_dict()
-
-
-class Cosine(nn.Linear):
-    def forward(self, features):
-        return 10 * F.linear(F.normalize(features), F.normalize(self.weight))
 
 
 def object_collectives(rows, **settings):

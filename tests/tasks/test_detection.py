@@ -13,7 +13,7 @@ from rgc_lightning.capture.positions import grid_of, subsample
 from rgc_lightning.gaussian import FeatureSummary
 from rgc_lightning.heads import HeadInitError
 from rgc_lightning.tasks.detection.torchvision import FCOSAdapter
-from tests.detectors import HEADS, KINDS, UNSHORTENED, batches, collate_lists, detector, losses, pictures
+from tests.detectors import HEADS, KINDS, UNSHORTENED, batches, collate_lists, detector, losses, pictures, solved_layers
 from tests.toys import accuracy, blobs, loader, network, snapshot
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +55,7 @@ def test_rows_and_labels_give_the_detectors_own_loss_and_gradient(kind, rows):
     head = model.get_submodule(HEADS[kind])
     nn.init.normal_(head.weight, std=0.1)
     before = {name: value.clone() for name, value in head.state_dict().items()}
-    init_head(model, [batch], overwrite=True)
+    init_head(model, [batch], head=HEADS[kind], overwrite=True)
     head.load_state_dict(before)
 
     expected, found = own_loss(model, batch), loss_from_rows(kind, head, rows)
@@ -69,7 +69,7 @@ def test_rows_and_labels_give_the_detectors_own_loss_and_gradient(kind, rows):
 @each_kind
 def test_the_uncalibrated_head_is_the_weighted_closed_form(kind, rows):
     model = detector(kind)
-    init_head(model, batches(kind), ridge=0.01, calibration="none")
+    init_head(model, batches(kind), head=HEADS[kind], ridge=0.01, calibration="none")
     features, cells, weights = (torch.cat(column).double().numpy() for column in zip(*rows, strict=True))
     features, cells, weights = features[weights > 0], cells[weights > 0].astype(int), weights[weights > 0]
     means = {cell: np.average(features[cells == cell], 0, weights[cells == cell]) for cell in set(cells)}
@@ -95,11 +95,11 @@ def test_the_head_lowers_the_loss_on_new_images_and_is_then_kept(kind):
     model, unseen = detector(kind), next(iter(batches(kind, pictures(seed=1))))
     before, weights = own_loss(model, unseen), {name: value.tolist() for name, value in model.named_parameters()}
     report = init_head(model, batches(kind, pictures(24)), calibration=UNSHORTENED[kind])
-    assert (report.status, report.heads, report.images) == ("solved", (HEADS[kind],), 24)
+    assert (report.status, report.heads, report.images) == ("solved", solved_layers(kind), 24)
     assert report.held_out_accuracy > 0.6
     assert own_loss(model, unseen) < 0.5 * before
     changed = {name for name, value in model.named_parameters() if value.tolist() != weights[name]}
-    assert changed == {f"{HEADS[kind]}.weight", f"{HEADS[kind]}.bias"}
+    assert changed == {f"{layer}.{part}" for layer in solved_layers(kind) for part in ("weight", "bias")}
 
     solved = snapshot(model)
     assert init_head(model, batches(kind)).status == "kept"
@@ -114,7 +114,7 @@ def test_other_rcnns(kind):
         count = len(target["labels"])
         target |= {"masks": torch.ones(count, 32, 32, dtype=torch.uint8), "keypoints": torch.ones(count, 17, 3)}
     small = {kind.replace("rcnn", part): nn.Identity() for part in ("head", "predictor")}
-    assert init_head(detector(kind, **small), batches(kind, pairs)).heads == (HEADS["faster_rcnn"],)
+    assert init_head(detector(kind, **small), batches(kind, pairs)).heads == solved_layers("faster_rcnn")
 
 
 @each_kind
@@ -228,7 +228,7 @@ def test_a_classifier_that_holds_a_detector_is_still_a_classifier():
 
 @pytest.fixture
 def example():
-    page = (Path(__file__).parents[2] / "docs" / "detectors.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "detection.md").read_text()
     names = {"__name__": "example"}
     exec(re.findall("```python\n(.*?)```", page, re.DOTALL)[-1], names)
     return names

@@ -10,7 +10,7 @@ ADAPTERS: dict[type | str, type["DetectorAdapter"]] = {}
 
 
 class DetectorAdapter(ABC):
-    """Names a detector's classification layer and labels its predictions.
+    """Names a detector's classification layer, and optionally its box layer, and labels its predictions.
 
     Defining `class MyAdapter(DetectorAdapter, detects=MyDetector)` registers it for that class and its subclasses.
     `detects` may also be a name, as "package.ClassName", which needs no import.
@@ -49,10 +49,20 @@ class DetectorAdapter(ABC):
     def head(self) -> nn.Module | Sequence[nn.Module]:
         """Return the Linear or Conv2d that gives the class logits, or one for each pyramid level."""
 
+    def box_layer(self) -> nn.Module | Sequence[nn.Module]:
+        """Return the Linear or Conv2d that gives the boxes, or one for each pyramid level; by default, none.
+
+        It has four outputs for each anchor, or for each class of each anchor. It is solved only while it is untrained.
+        """
+        return ()
+
     @abstractmethod
-    def labels(self, *args: Any, **kwargs: Any) -> Tensor | Sequence[Tensor]:
+    def labels(self, *args: Any, **kwargs: Any) -> Tensor | Sequence[Tensor] | Sequence[tuple[Tensor, Tensor]]:
         """Run the detector through its head, and return each image's labels: classes, `BACKGROUND` or `IGNORED`.
 
         The arguments are those that the training step calls the detector with. An image's labels are in the order of
         the head's calls, then of positions row by row, then of anchors. Leave the submodules' modes alone.
+
+        With a `box_layer`, run that too, and return a pair for each image: its labels [N], and the outputs [N, 4] that
+        the layer should give. Those are read only where the label is an object's class.
         """

@@ -12,18 +12,18 @@ from rgc_lightning.capture.positions import grid_of
 from rgc_lightning.capture.trace import Call, Step, hooked
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
+from rgc_lightning.tasks.detection.boxes import BoxRegression, is_solvable
 from rgc_lightning.tasks.detection.calls import Stopped, run_until
 from rgc_lightning.tasks.detection.classes import Detection, Predictions
 from rgc_lightning.tasks.task import Options, Reading, Task
 
 
 class DetectorReader:
-    """Reads the classification layers of `model`'s detector `name`."""
+    """Reads the classification layers, and any untrained box layers, of `model`'s detector `name`."""
 
     def __init__(self, model: nn.Module, name: str, adapter: DetectorAdapter, step: Step, options: Options) -> None:
         self.name, self._model, self._adapter, self._step, self._options = name, model, adapter, step, options
-        given = adapter.head()
-        self.heads = dict(map(self._named, given if isinstance(given, list | tuple | nn.ModuleList) else [given]))
+        self.heads, self._box_layers = dict(map(self._named, _listed(adapter.head()))), dict[str, nn.Module]()
         self.tasks: dict[str, Task] = {}
 
     def is_called(self, batch: Any, index: int) -> bool | None:
@@ -41,6 +41,12 @@ class DetectorReader:
             if head.bias is None or not isinstance(head.weight, nn.Parameter):
                 raise HeadInitError(f"`{name}` needs a bias and no parametrization to be solved as a detector's head.")
             self.tasks[name] = Detection(head, self._options, self._adapter, backbone_trains)
+        layers = _listed(self._adapter.box_layer())
+        if all(is_solvable(layer) and trainable.issuperset(layer.parameters()) for layer in layers):
+            self._box_layers = dict(map(self._named, layers))
+        for name, layer in self._box_layers.items():
+            if any(is_within(name, given) for given in self._options.head_names or [""]):
+                self.tasks[name] = BoxRegression(Head(name, layer), self._options, self._adapter)
         for module in self._adapter.detector.modules():
             module.training = module in norms
 
@@ -59,7 +65,7 @@ class DetectorReader:
         )
         if (name := next(names, None)) is None or not isinstance(layer, nn.Linear | nn.Conv2d):
             raise HeadInitError(
-                f"Expected {type(self._adapter).__name__}.head to give a Linear or Conv2d of the detector's, got "
+                f"Expected {type(self._adapter).__name__} to name a Linear or Conv2d of the detector's, got "
                 f"{type(layer).__name__}."
             )
         return name, layer
@@ -71,44 +77,56 @@ class DetectorReader:
         def watch(name: str, layer: nn.Module, args: Any, kwargs: Any, outputs: Tensor) -> None:
             calls.append(Call(name, args, kwargs, outputs.clone(), is_pooled=False))
 
-        with hooked(self.heads, watch):
-            labels = list(self._adapter.labels(*args, **kwargs))
+        with hooked(self.heads | self._box_layers, watch):
+            given = list(self._adapter.labels(*args, **kwargs))
         source = f"{type(self._adapter).__name__}.labels"
-        if unused := [name for name in self.heads if all(name != call.name for call in calls)]:
+        if unused := [name for name in self.tasks if all(name != call.name for call in calls)]:
             raise HeadInitError(f"`{unused[0]}` did not run during {source}, so its input cannot be captured.")
-        if any(not isinstance(each, Tensor) or each.ndim == 0 or each.is_floating_point() for each in labels):
-            raise HeadInitError(f"Expected {source} to give a tensor of integer labels for each image.")
+        matches = [each if isinstance(each, tuple) else (each, None) for each in given]
+        for labels, boxes in matches:
+            if not isinstance(labels, Tensor) or labels.ndim == 0 or labels.is_floating_point():
+                raise HeadInitError(f"Expected {source} to give a tensor of integer labels for each image.")
+            if self._box_layers and getattr(boxes, "shape", None) != (*labels.shape, 4):
+                raise HeadInitError(
+                    f"With a `box_layer`, expected {source} to give a pair for each image: labels [N] and boxes [N, 4]."
+                )
+        responses = {
+            name: self._predictions(name, [call for call in calls if call.name in layers], matches)
+            for layers in (self.heads, self._box_layers)
+            for name in layers
+            if name in self.tasks
+        }
+        return Reading(len(matches), responses, {call.name: call for call in calls})
 
-        positions = [each.numel() // self._adapter.anchors for each in labels]
+    def _predictions(self, name: str, calls: list[Call], matches: list[Any]) -> Iterator[Predictions]:
+        """Yield the layer `name`'s part of each image, given the `calls` of all layers of its kind."""
+        anchors, source = self._adapter.anchors, f"{type(self._adapter).__name__}.labels"
+        positions = [labels.numel() // anchors for labels, _ in matches]
         by_image: list[Any] = [(call.inputs, call.outputs) for call in calls]
         if len(calls) == 1 and calls[0].inputs.ndim == 2 and len(calls[0].inputs) == sum(positions):
             # The images' rows lie end to end, as a two-stage detector's proposals do.
             by_image = [tuple(part.split(positions) for part in by_image[0])]
-        if any(len(inputs) != len(labels) for inputs, _ in by_image):
+        if any(len(inputs) != len(matches) for inputs, _ in by_image):
             raise HeadInitError(
-                f"{source} labelled {len(labels)} images, with {sum(positions)} positions in all, but "
+                f"{source} labelled {len(matches)} images, with {sum(positions)} positions in all, but "
                 f"`{calls[0].name}` was given a batch of {len(calls[0].inputs)}."
             )
-        responses = {name: self._predictions(name, calls, by_image, labels) for name in self.heads}
-        return Reading(len(labels), responses, {call.name: call for call in calls})
-
-    def _predictions(
-        self, name: str, calls: list[Call], by_image: list[Any], labels: list[Tensor]
-    ) -> Iterator[Predictions]:
-        anchors, own = self._adapter.anchors, [place for place, call in enumerate(calls) if call.name == name]
-        widths = [self.tasks[call.name].head.num_outputs for call in calls]
-        for image, given in enumerate(labels):
+        layers = self.heads | self._box_layers
+        own = [place for place, call in enumerate(calls) if call.name == name]
+        widths = [Head(call.name, layers[call.name]).num_outputs for call in calls]
+        for image, (labels, boxes) in enumerate(matches):
             sizes = [
                 outputs[image].numel() // width * anchors for (_, outputs), width in zip(by_image, widths, strict=True)
             ]
-            if given.numel() != sum(sizes):
+            if labels.numel() != sum(sizes):
                 raise HeadInitError(
-                    f"{type(self._adapter).__name__}.labels gave {given.numel()} labels for an image with {sum(sizes)} "
-                    f"predictions, at anchors={anchors}."
+                    f"{source} gave {labels.numel()} labels for an image with {sum(sizes)} predictions of `{name}`, "
+                    f"at anchors={anchors}."
                 )
-            grid = grid_of(self.heads[name], [(by_image[place][0][image], by_image[place][1][image]) for place in own])
-            parts = given.flatten().long().split(sizes)
-            yield Predictions(grid, torch.cat([parts[place] for place in own]).to(grid.inputs.device))
+            grid = grid_of(layers[name], [(by_image[place][0][image], by_image[place][1][image]) for place in own])
+            columns = [labels.flatten().long(), *([boxes.reshape(-1, 4)] if name in self._box_layers else [])]
+            parts = (torch.cat([column.split(sizes)[place] for place in own]) for column in columns)
+            yield Predictions(grid, *(part.to(grid.inputs.device) for part in parts))
 
 
 def find_detector(
@@ -140,3 +158,7 @@ def find_detector(
 
 def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _listed(layers: Any) -> list[Any]:
+    return list(layers) if isinstance(layers, list | tuple | nn.ModuleList) else [layers]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rgc_lightning.errors import HeadInitError
@@ -27,13 +28,16 @@ class RCNNAdapter(DetectorAdapter, detects="torchvision.GeneralizedRCNN"):
             )
         return predictor.cls_score
 
-    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[Tensor]:
+    def box_layer(self) -> list[nn.Module]:
+        return _box_layer(self.detector.roi_heads.box_predictor, "bbox_pred")
+
+    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
         heads = self.detector.roi_heads
         self.detector.rpn.training = True  # it keeps more proposals in training
         features, proposals, sizes, targets = _run(self.detector, heads, "forward", images, targets, args, kwargs)
-        proposals, _, labels, _ = heads.select_training_samples(proposals, targets)
+        proposals, _, labels, offsets = heads.select_training_samples(proposals, targets)
         heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, sizes)))
-        return labels
+        return list(zip(labels, offsets, strict=True))
 
 
 class FCOSAdapter(DetectorAdapter, detects="torchvision.FCOS"):
@@ -48,15 +52,35 @@ class FCOSAdapter(DetectorAdapter, detects="torchvision.FCOS"):
     def head(self) -> nn.Module:
         return self.detector.head.classification_head.cls_logits
 
-    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[Tensor]:
-        targets, _, _, matches = _run(self.detector, self.detector.head, "compute_loss", images, targets, args, kwargs)
-        # torchvision marks the background and the ignored as -1 and -2 too, so those index the end of the table.
+    def box_layer(self) -> list[nn.Module]:
+        return _box_layer(getattr(self.detector.head, "regression_head", None), "bbox_reg")
+
+    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
+        targets, _, anchors, matches = _run(
+            self.detector, self.detector.head, "compute_loss", images, targets, args, kwargs
+        )
+        # torchvision marks the background and the ignored as -1 and -2 too, so those index the end of the tables.
         unmatched = torch.arange(self.IGNORED, 0, device=matches[0].device)
-        return [torch.cat([target["labels"], unmatched])[match] for target, match in zip(targets, matches, strict=True)]
+        pairs = []
+        for target, image_anchors, match in zip(targets, anchors, matches, strict=True):
+            labels, boxes = torch.cat([target["labels"], unmatched]), F.pad(target["boxes"], (0, 0, 0, len(unmatched)))
+            pairs.append((labels[match], self._encode(boxes[match].float(), image_anchors.float())))
+        return pairs
+
+    def _encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        return self.detector.box_coder.encode(anchors, boxes)
 
 
 class RetinaNetAdapter(FCOSAdapter, detects="torchvision.RetinaNet"):
     """As FCOS, with several anchors on each patch, and without those that the matcher leaves undecided."""
+
+    def _encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        return self.detector.box_coder.encode_single(boxes, anchors)
+
+
+def _box_layer(owner: Any, name: str) -> list[nn.Module]:
+    """Return `owner`'s layer `name`, unless `owner` is a user's own class, which may transform the layer's outputs."""
+    return [getattr(owner, name)] if type(owner).__module__.startswith("torchvision.") else []
 
 
 def _run(detector: Any, part: Any, method: str, images: Any, targets: Any, args: Any, kwargs: Any) -> Any:
