@@ -110,7 +110,7 @@ class ObjectDetector(FineTuneModule):
         super().configure_model()
 
     @override
-    def _build_for(self, data: DetectionDataModule) -> None:
+    def build_for(self, data: DetectionDataModule) -> None:
         if not hasattr(self, "network"):
             self._family = self._family_at(data.longer_side)
             self._build(data.num_classes)

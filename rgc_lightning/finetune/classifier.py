@@ -77,6 +77,7 @@ class ImageClassifier(FineTuneModule):
 
     preprocessing: Preprocessing
     objective: Objective
+    absent_classes: tuple[str, ...] = ()  # that only the checkpoint named by `weights` has
 
     def __init__(
         self,
@@ -142,8 +143,9 @@ class ImageClassifier(FineTuneModule):
             self.task = data.task
             if hasattr(self, "network"):
                 self._build_objective()
-        if self._earlier and not hasattr(self, "network"):
-            self.class_names = self._earlier.known_first(data.class_names)
+        if self._earlier and not hasattr(self, "network") and not self.class_names:
+            self.class_names = self._earlier.classes_for(data.class_names, data.listing)
+            self.absent_classes = tuple(name for name in self.class_names if name not in data.class_names)
             data.configure(self.input_spec())
         if self.hparams["gated_hidden"] and self.task != "multiclass":
             raise ValueError(f"A gated softmax head gives one class for each image, but the task is {self.task}.")
@@ -162,7 +164,7 @@ class ImageClassifier(FineTuneModule):
                 metric.reset()  # an earlier `validate` leaves inference tensors, which `fit` could not update
 
     @override
-    def _build_for(self, data: ImageDataModule) -> None:
+    def build_for(self, data: ImageDataModule) -> None:
         self.read_task(data)
         built_for, self.preprocessing = self.preprocessing.size, data.preprocessing
         if not hasattr(self, "network"):

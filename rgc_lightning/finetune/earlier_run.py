@@ -4,11 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
 from rgc_lightning.finetune.network import head_names
 from rgc_lightning.finetune.objective import Objective
+from rgc_lightning.images.decode import digest_of_file
+from rgc_lightning.images.listing import Listing
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
@@ -29,7 +32,7 @@ class EarlierRun:
         self._preprocessing = Preprocessing(**metadata["preprocessing"])
         self._task = checkpoint["hyper_parameters"].get("task", "multiclass")
         provenance = Provenance.find(checkpoint)
-        self.provenance = provenance and provenance._replace(trained=provenance.trained.clone())
+        self.provenance = provenance and provenance.as_start()
 
     @classmethod
     def find(cls, weights: str | None, kind: str) -> Self | None:
@@ -40,14 +43,29 @@ class EarlierRun:
         return None
 
     def preprocessing(self, default: Preprocessing, size: int | None) -> Preprocessing:
-        """Return `default` with the normalisation that the weights were trained on, and by default their size."""
-        saved = self._preprocessing
-        return replace(default, size=size or saved.size, mean=saved.mean, std=saved.std)
+        """Return the preprocessing that the weights were trained on. Whether to squash is for the new data to say."""
+        saved = replace(self._preprocessing, size=size or self._preprocessing.size)
+        is_squashed = saved == saved.squashed()
+        return replace(saved, crop_mode=default.crop_mode, crop_pct=default.crop_pct) if is_squashed else saved
 
-    def known_first(self, names: list[str]) -> list[str]:
-        """Order `names` as in the checkpoint, and the new ones last, where RGC looks for classes that were added."""
+    def classes_for(self, names: list[str], listing: Listing) -> list[str]:
+        """Return the checkpoint's classes, and then the new ones among the data's `names`, where RGC looks for them.
+
+        A class that the data lacks is kept, unless the data has no class of the checkpoint's or is of numbers.
+        """
         wanted, known = set(names), set(self._class_names)
+        keeps_all = listing.task == self._task != "regression" and not wanted.isdisjoint(known)
+        if keeps_all and not known <= wanted and not self._are_relabelled(listing):
+            wanted |= known
         return [name for name in self._class_names if name in wanted] + [name for name in names if name not in known]
+
+    def _are_relabelled(self, listing: Listing) -> bool:
+        """Return whether the training files are still there, so that a missing class was renamed or merged."""
+        if not self.provenance:
+            return False
+        legacy = self.provenance.decoding.legacy
+        present = [digest_of_file(listing.folder / sample.path, legacy) for sample in listing.samples]
+        return float(np.isin(self.provenance.trained, present, invert=True).mean()) < 0.5 / len(self._class_names)
 
     @torch.no_grad()
     def copy_head(self, network: nn.Module, objective: Objective, names: list[str], task: str) -> None:

@@ -43,7 +43,10 @@ class RegressionEvaluation(OutputsEvaluation):
 
     @override
     def _class_rows(self, predictions: Tensor, targets: Tensor) -> Sequence[Sequence[Cell]]:
-        errors, scores = _unrounded((predictions - targets).abs().mean(0).tolist()), _r2(predictions, targets).tolist()
+        errors, scores = (
+            _unrounded((predictions - targets).abs().mean(0).tolist()),
+            r2_by_target(predictions, targets).tolist(),
+        )
         return sorted(zip(self.class_names, errors, scores, strict=True), key=lambda row: row[2])
 
 
@@ -129,10 +132,10 @@ class Regression(Objective):
 
 
 def r2_of(outcomes: Sequence[OutputsOutcome]) -> float:
-    return float(_r2(*OutputsOutcome.stack(outcomes)).mean())
+    return float(r2_by_target(*OutputsOutcome.stack(outcomes)).mean())
 
 
-def _r2(predictions: Tensor, targets: Tensor) -> Tensor:
+def r2_by_target(predictions: Tensor, targets: Tensor) -> Tensor:
     """Return each target's R² [K]."""
     if len(targets) < 2:
         return targets.new_zeros(targets.shape[1])

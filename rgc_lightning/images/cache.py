@@ -67,26 +67,26 @@ def scan(
     start = f"{root}{os.sep}"  # a Path for each file would cost as much as looking it up
     full_paths = [path if os.path.isabs(path) else start + path for path in paths]  # noqa: PTH117
     identities = np.fromiter(map(_identity, progress(full_paths, "Checking the cache")), np.int64, len(paths))
-    family = f"images-{_hash(_DECODER_VERSION, str(root), decoder.decoding.pixel_range, decoder.decoding.legacy):016x}"
-    prefix, row_size = f"{family}-{_hash(decoder.key):016x}", 3 * decoder.side**2
+    family = f"images-{key_of(_DECODER_VERSION, str(root), decoder.decoding.pixel_range, decoder.decoding.legacy):016x}"
+    prefix, row_size = f"{family}-{key_of(decoder.key):016x}", 3 * decoder.side**2
     parts = _open_parts(folder, family, prefix, decoder.side)
 
-    def room_beside(files: Collection[Path]) -> float:
-        return min(limit - sum(map(_size, {*in_use, *files})), shutil.disk_usage(folder).free / 2)
+    def room(files: Collection[Path]) -> float:
+        return room_beside(folder, limit, {*in_use, *files})
 
     places = np.full((len(paths), 2), -1)  # each file's part, and its row there
     _look_up(identities, parts, places, needs_pixels=True)
-    if (row_size + _RECORD.itemsize) * (places[:, 0] < 0).sum() > room_beside(_files(parts, places)):
+    if (row_size + _RECORD.itemsize) * (places[:, 0] < 0).sum() > room(_files(parts, places)):
         places[:] = -1  # the parts may be mostly of files that have since changed
     needed = (row_size + _RECORD.itemsize) * int((places[:, 0] < 0).sum())
-    keep = row_size > 0 and needed <= room_beside(_files(parts, places))
+    keep = row_size > 0 and needed <= room(_files(parts, places))
     if not keep:
         _look_up(identities, parts, places, needs_pixels=False)
 
     errors: dict[int, str] = {}
     if len(missing := np.flatnonzero(places[:, 0] < 0)):
         if keep:
-            _make_room(folder, limit - needed, {*in_use, *_files(parts, places)})
+            make_room(folder, limit - needed, {*in_use, *_files(parts, places)})
         file = folder / f"{prefix}-{uuid.uuid4().hex[:8]}.pixels"
         failed = _write_part(file, [full_paths[index] for index in missing], identities[missing], decoder, keep)
         errors = {int(missing[index]): error for index, error in failed.items()}
@@ -96,7 +96,12 @@ def scan(
     return _gathered(parts, places, errors)
 
 
-def _hash(*values: object) -> int:
+def room_beside(folder: Path, limit: int, in_use: Collection[Path]) -> float:
+    """Return how many bytes can be added to `folder` if only the parts `in_use` have to stay."""
+    return min(limit - sum(map(_size, in_use)), shutil.disk_usage(folder).free / 2)
+
+
+def key_of(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(values).encode(), digest_size=8).digest()) >> 1
 
 
@@ -104,9 +109,9 @@ def _identity(path: str) -> int:
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
-        return _hash(path)
+        return key_of(path)
     # The change time moves even when a tool rewrites a file and puts its size and modification time back.
-    return _hash(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return key_of(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def _open_parts(folder: Path, family: str, prefix: str, side: int) -> list[_Part]:
@@ -181,14 +186,15 @@ def _size(file: Path) -> int:
     return 0
 
 
-def _make_room(folder: Path, allowance: int, in_use: Collection[Path]) -> None:
+def make_room(folder: Path, allowance: int, in_use: Collection[Path]) -> None:
     """Drop the least recently used parts, other than those `in_use`, until all take `allowance` bytes at most."""
     with suppress(OSError):  # another process may be tidying too
-        for partial in folder.glob(".images-*.partial"):
+        for partial in (*folder.glob(".images-*.partial"), *folder.glob(".features-*.partial")):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
                 partial.unlink()
         used = sum(map(_size, in_use))
-        for file in sorted({*folder.glob("images-*.pixels")} - {*in_use}, key=lambda file: -file.stat().st_mtime):
+        parts = {*folder.glob("images-*.pixels"), *folder.glob("features-*.features")}
+        for file in sorted(parts - {*in_use}, key=lambda file: -file.stat().st_mtime):
             used += _size(file)
             if used > allowance:
                 _remove(file)

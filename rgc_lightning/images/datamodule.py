@@ -74,6 +74,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         self._listings: dict[bool, Listing] = {}
         self._latest: Partition | None = None
         self._scans: dict[str, tuple[Any, cache.Scan]] = {}  # the latest of each split, with what was asked for
+        self._said: set[str] = set()
 
     @abstractmethod
     def _list(self) -> Listing:
@@ -154,6 +155,15 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             derived["decoding", known] = derived["decoding", decoding] = decoding
         return derived["decoding", known]
 
+    @property
+    def cache_files(self) -> list[Path]:
+        """The files of the cache that this data module reads from."""
+        return [file for _, scan in self._scans.values() for file in scan.files]
+
+    def groups_of(self, samples: list[Sample]) -> torch.Tensor:
+        """Return an id [N] for training and validation `samples`, which copies and rows of one stated group share."""
+        return torch.tensor(self._partition.groups_of(samples, np.zeros(0, INFO)), dtype=torch.int64)
+
     def fingerprint(self) -> str:
         """Return a digest of the files, their labels and the splits that they state. Nothing is decoded."""
         folder, legacy = self.listing.folder, self._is_legacy
@@ -168,7 +178,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         key = split, self._is_fitting, decoder, device, *self.class_names
         if key not in derived:
             derived[key] = self._new_set(split, decoder, device)
-            say("\n".join(self._describe(split, derived[key])))
+            self._say_once("\n".join(self._describe(split, derived[key])))
         dataset = derived[key]
         if dataset.unreadable and not len(dataset):
             path, reason = next(iter(dataset.unreadable.items()))
@@ -185,7 +195,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     @override
     def prepare_data(self) -> None:
         for note in self.listing.notes:
-            say(note)
+            self._say_once(note)
         if self._is_fitting:
             self._check_trainable(self.dataset("train"))
             self.dataset("val")
@@ -248,6 +258,11 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             self._latest = Partition(self.root, listing, earlier, *rules, self._inspect)
         return self._latest
 
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:  # each backbone that is ranked gets data sets of its own
+            say(message)
+        self._said.add(message)
+
     def _expected(self, split: str) -> list[Sample]:
         return [sample for sample in self._partition.expected if sample.split == split]
 
@@ -265,11 +280,10 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         request = self._partition, decoder, [sample.path for sample in samples]
         if split not in self._scans or self._scans[split][0] != request:
             self._scans.pop(split, None)
-            in_use = [file for _, scan in self._scans.values() for file in scan.files]
             limit = int(self.cache_gb * 1e9)
             self._scans[split] = (
                 request,
-                cache.scan(self.listing.folder, request[2], decoder, self.cache_dir, limit, in_use),
+                cache.scan(self.listing.folder, request[2], decoder, self.cache_dir, limit, self.cache_files),
             )
         return self._scans[split][1]
 
@@ -314,4 +328,6 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             yield from summary.choices_for(dataset)
         else:
             yield from summary.leaks_into(dataset, self.samples)
+        if split == "val" and (count := self._partition.withdrawn):
+            yield f"  Validation images that go to training, because the weights were trained on them: {count:,}."
         yield from summary.left_out_of(dataset)

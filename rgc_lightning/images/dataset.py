@@ -1,7 +1,7 @@
 """A data set that makes whole batches, ready on the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -95,7 +95,7 @@ class DecodedSet(Dataset[_Item], ABC):
         self.samples, self._rows = list(compress(self.samples, is_kept)), self._rows[is_kept]
         self.groups, self.digests = self.groups[is_kept].unique(return_inverse=True)[1], self.digests[is_kept]
 
-    def _pixels(self, indices: list[int]) -> Tensor:
+    def pixels(self, indices: list[int]) -> Tensor:
         """Return uint8 [B, 3, side, side] on the device."""
         if self._on_device:
             return self._on_device.read(self._rows[indices]).permute(0, 3, 1, 2)
@@ -122,6 +122,7 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
     """Normalised images and their `targets`. A view of the whole image is cropped at random, to `min_area` or more."""
 
     crops_at_random = True  # if not, as evaluation crops, with no second decoding
+    substitute: Callable[[list[int]], Tensor] | None = None  # gives a batch's features, to stand for its images
 
     def __init__(self, source: Source, view: View, task: Targets, names: list[str], min_area: float) -> None:
         super().__init__(source)
@@ -138,7 +139,10 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
         return images[0], labels[0]
 
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        images = self._pixels(indices)
+        targets = send(self.targets[indices], self.device)
+        if self.substitute:
+            return send(self.substitute(indices), self.device), targets
+        images = self.pixels(indices)
         if self.view.kind == "whole":
             aspects = self._aspects[indices]
             if self.crops_at_random:
@@ -146,7 +150,7 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
             else:
                 crops = central_crops(aspects, self.view.preprocessing.crop_pct)
             images = apply_crops(images, crops, self.view.preprocessing.size)
-        return self.view.preprocessing.normalise(images), send(self.targets[indices], self.device)
+        return self.view.preprocessing.normalise(images), targets
 
     @override
     def _mirror_sample(self) -> tuple[list[Tensor], list[str]]:

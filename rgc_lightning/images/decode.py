@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -144,7 +144,10 @@ class View(Decoder):
     @property
     @override
     def key(self) -> tuple[Any, ...]:
-        return *super().key, None if self.kind == "whole" else self.preprocessing
+        crop = self.preprocessing
+        if crop.crop_mode != "border":  # which is filled with the mean; the others come before the normalisation
+            crop = replace(crop, mean=(), std=())
+        return *super().key, None if self.kind == "whole" else crop
 
     @property
     @override

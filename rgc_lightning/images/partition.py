@@ -1,6 +1,6 @@
 """One division of a listing into train, val and test."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rgc_lightning.images.copies import find_copies
-from rgc_lightning.images.decode import INFO
+from rgc_lightning.images.decode import INFO, digest_of_file
 from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.images.listing import Listing, Sample
 from rgc_lightning.images.provenance import Provenance
@@ -58,7 +58,7 @@ class Partition:
         """Whether the contents show that."""
         if self.earlier is None or self.earlier.root == str(self.root):
             return False
-        return not self.earlier.is_among(self.digests(self._infos))
+        return not self.earlier.is_among(self._earlier_digests)
 
     @cached_property
     def expected(self) -> list[Sample]:
@@ -72,13 +72,22 @@ class Partition:
     @cached_property
     def samples(self) -> list[Sample]:
         """Every sample with its split. In a split that is made, copies share a group."""
+        if self.withdrawn:
+            moved = {self._pool[row].path for row in self._inherited_rows}
+            return [each._replace(split="train") if each.path in moved else each for each in self.expected]
         if "val" in self.stated or not (self.earlier or (self.group_copies and self.val_fraction)):
             return self.expected
         if self.earlier and not self.is_other_data:
             return self._earlier_split(self.earlier)
-        samples = self._new_split(self._groups)
+        samples = self._new_split(self._groups, self._inherited_rows)
         # Where each class is a single photo over and over, there is no honest split. The scan says so of this one.
-        return samples if any(sample.split == "val" for sample in samples) else self._new_split(self._named_groups)
+        has_validation = any(sample.split == "val" for sample in samples)
+        return samples if has_validation else self._new_split(self._named_groups, self._inherited_rows)
+
+    @cached_property
+    def withdrawn(self) -> int:
+        """How many files leave the data's own validation split, because an earlier run trained on them."""
+        return sum(self._pool[row].split == "val" for row in self._inherited_rows) if "val" in self.stated else 0
 
     def groups_of(self, samples: list[Sample], infos: np.ndarray) -> list[int]:
         """Return an id for each of `samples`, which copies and the rows of one stated group share."""
@@ -105,7 +114,11 @@ class Partition:
         digests = dict(zip(self._rows, self.digests(self._infos).tolist(), strict=True))
         made = [] if "val" in self.stated else [sample.path for sample in self.samples if sample.split == "val"]
         trained = torch.tensor([digests[each.path] for each in self.samples if each.split == "train"], dtype=torch.long)
-        return Provenance(str(self.root), {path: digests[path] for path in made}, trained, decoding, self.listing.task)
+        held_out, inherited = {path: digests[path] for path in made}, trained[:0]
+        if self.earlier:  # by today's digests too, since those of format 1 are others
+            present = torch.from_numpy(self.digests(self._infos)[self.earlier.are_inherited(self._earlier_digests)])
+            inherited = torch.cat([self.earlier.inherited, present]).unique()
+        return Provenance(str(self.root), held_out, trained, decoding, self.listing.task, inherited)
 
     @staticmethod
     def digests(infos: np.ndarray) -> np.ndarray:
@@ -131,6 +144,22 @@ class Partition:
             samples = [sample for sample in self.expected if sample.split == split]
             infos[[self._rows[sample.path] for sample in samples]] = self.inspect(samples, split)
         return infos
+
+    @cached_property
+    def _earlier_digests(self) -> np.ndarray:
+        """The digests by which the earlier run knew the pool's files."""
+        if self.earlier and self.earlier.is_start and self.earlier.decoding.legacy:
+            return np.array([digest_of_file(self.listing.folder / each.path, True) for each in self._pool], np.int64)
+        return self.digests(self._infos)
+
+    @cached_property
+    def _inherited_rows(self) -> frozenset[int]:
+        """The pool's files that the starting weights were trained on, with their copies and groups."""
+        if self.earlier is None or not len(self.earlier.inherited):
+            return frozenset()
+        groups = np.array(self._copies if "val" in self.stated else self._groups, np.int64)
+        is_inherited = self.earlier.are_inherited(self._earlier_digests)
+        return frozenset(np.flatnonzero(np.isin(groups, groups[is_inherited])).tolist())
 
     @cached_property
     def _copies(self) -> list[int]:
@@ -159,19 +188,29 @@ class Partition:
         known: Any = copies if copies and self.group_copies else self._sources(samples)
         return link(len(samples), known, [sample.group for sample in samples])
 
-    def _new_split(self, groups: list[int]) -> list[Sample]:
+    def _new_split(self, groups: list[int], barred: Set[int] = frozenset()) -> list[Sample]:
         pool = with_groups(self._pool, groups)
-        strata = TARGETS[self.listing.task].strata([sample.label for sample in pool])
-        held_out = choose_validation(pool, strata, self.val_fraction, self.seed, limits_groups=self.group_copies)
-        return self._with_tests(pool, held_out)
+        return self._with_tests(pool, self._choose_validation(pool, barred))
 
     def _earlier_split(self, earlier: Provenance) -> list[Sample]:
-        """Files that were added since go to training, unless their group is held out."""
-        digests, groups = self.digests(self._infos), np.array(self._groups, np.int64)
-        is_held = earlier.are_held_out(list(self._rows), digests)
+        """Files that were added since go to training, unless their group is held out or their class is not yet."""
+        digests, groups = self._earlier_digests, np.array(self._groups, np.int64)
+        pool = with_groups(self._pool, self._groups)
+        is_held = earlier.are_held_out(list(self._rows), digests) & ~earlier.are_inherited(digests)
         is_held |= np.isin(groups, groups[is_held]) & ~earlier.are_trained(digests)
         held_out = {self._pool[row].path for row in np.flatnonzero(is_held)}
-        return self._with_tests(with_groups(self._pool, self._groups), held_out)
+        if earlier.is_start:
+            covered = {self._strata[row] for row in np.flatnonzero(is_held)}
+            barred = self._inherited_rows | {row for row, stratum in enumerate(self._strata) if stratum in covered}
+            held_out |= self._choose_validation(pool, barred)
+        return self._with_tests(pool, held_out)
+
+    @cached_property
+    def _strata(self) -> list[str]:
+        return TARGETS[self.listing.task].strata([sample.label for sample in self._pool])
+
+    def _choose_validation(self, pool: list[Sample], barred: Set[int]) -> set[str]:
+        return choose_validation(pool, self._strata, self.val_fraction, self.seed, self.group_copies, barred)
 
     def _with_tests(self, pool: list[Sample], held_out: set[str]) -> list[Sample]:
         rest = iter(with_validation(pool, held_out))

@@ -18,12 +18,15 @@ class Provenance(NamedTuple):
     trained: torch.Tensor  # the digests of the training files
     decoding: Decoding
     task: Task
+    inherited: torch.Tensor  # the digests of the files that earlier runs trained its starting weights on
+    is_start: bool = False  # whether a new run starts from its weights; if not, it is resumed or scored
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> Self:
         state = format_1.DATA_STATE | state
         decoding = Decoding(**state["decoding"])
-        return cls(state["root"], state["held_out"], state["trained"].cpu(), decoding, state["task"])
+        trained, inherited = state["trained"].cpu(), state.get("inherited", state["trained"][:0]).cpu()
+        return cls(state["root"], state["held_out"], trained, decoding, state["task"], inherited)
 
     @classmethod
     def find(cls, checkpoint: dict[str, Any]) -> Self | None:
@@ -34,13 +37,25 @@ class Provenance(NamedTuple):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"decoding": asdict(self.decoding)}
+        return dict(zip(self._fields[:-1], self, strict=False)) | {"decoding": asdict(self.decoding)}
+
+    def as_start(self) -> Self:
+        """Return what a new run inherits from this one. It shares no memory with the checkpoint's file."""
+        inherited = torch.cat([self.inherited, self.trained]).unique()
+        return self._replace(trained=self.trained.clone(), inherited=inherited[inherited >= 0], is_start=True)
+
+    def without_split(self) -> Self:
+        """Keep only which files the weights were trained on."""
+        return self._replace(root="", held_out={}, trained=self.trained[:0])
 
     def is_same(self, other: "Provenance") -> bool:
-        return self[:2] == other[:2] and torch.equal(self.trained, other.trained)
+        return self[:2] == other[:2] and self.is_start == other.is_start and torch.equal(self.trained, other.trained)
 
     def are_trained(self, digests: np.ndarray) -> np.ndarray:
-        return np.isin(digests, self.trained.numpy()) & (digests >= 0)
+        return (np.isin(digests, self.trained.numpy()) & (digests >= 0)) | self.are_inherited(digests)
+
+    def are_inherited(self, digests: np.ndarray) -> np.ndarray:
+        return np.isin(digests, self.inherited.numpy())
 
     def are_held_out(self, paths: Sequence[str], digests: np.ndarray) -> np.ndarray:
         """Find the held-out files by their contents, or else by their paths. No trained file is among them."""
@@ -51,4 +66,5 @@ class Provenance(NamedTuple):
     def is_among(self, digests: np.ndarray) -> bool:
         """Return whether files with `digests` are the recorded data: most of its training and held-out files."""
         recorded = (self.trained.numpy(), np.array(list(self.held_out.values()), np.int64))
-        return all(2 * np.isin(each, digests[digests >= 0]).sum() > len(each) for each in recorded if len(each))
+        shares = [np.isin(each, digests[digests >= 0]).mean() for each in recorded if len(each)]
+        return min(shares, default=0) > 0.5

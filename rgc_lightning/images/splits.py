@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from itertools import chain
 
 from rgc_lightning.images.copies import connected, sharing
@@ -54,12 +54,18 @@ def with_groups(samples: list[Sample], ids: Sequence[Hashable]) -> list[Sample]:
 
 
 def choose_validation(
-    samples: list[Sample], strata: Sequence[str], fraction: float, seed: int, limits_groups: bool
+    samples: list[Sample],
+    strata: Sequence[str],
+    fraction: float,
+    seed: int,
+    limits_groups: bool,
+    barred: Set[int] = frozenset(),
 ) -> set[str]:
     """Return the paths of about `fraction` of each stratum. Groups stay whole, and each stratum keeps a training image.
 
     The order comes from a hash of each name, so it is the same on every machine and added files move few others. With
-    `limits_groups`, a group that is over twice what its stratum should give comes last.
+    `limits_groups`, a group that is over twice what its stratum should give comes last. No group with one of the
+    `barred` rows is chosen.
     """
     # Most samples are alone, and lists for each of them would keep the garbage collector busy.
     names = [f"group {sample.group}" if sample.group else tidy(sample.path) for sample in samples]
@@ -79,6 +85,8 @@ def choose_validation(
         if row not in groups and wanted[strata[row]] <= 0:
             continue
         members = groups.get(row, [row])
+        if not barred.isdisjoint(members):
+            continue
         counts = Counter(strata[index] for index in members)
         if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):
             chosen.update(samples[index].path for index in members)

@@ -87,9 +87,12 @@ class MultiDepthClassifier(nn.Module):
         self.scale.masked_fill_(self.scale == 0, 1)
         self._stop_after(len(self._reader.names) + 1)
 
-    def forward_features(self, images: Tensor) -> Tensor:
-        """Return the pooled features [B, D] of `images` [B, C, H, W], with zeros for the blocks that are not run."""
-        readings = self._reader(self.backbone, images, self._readings)
+    def forward_features(self, images: Tensor, all_depths: bool = False) -> Tensor:
+        """Return the pooled features [B, D] of `images` [B, C, H, W].
+
+        Blocks above the highest chosen depth give zeros, unless `all_depths` is set.
+        """
+        readings = self._reader(self.backbone, images, len(self._reader.names) + 1 if all_depths else self._readings)
         features = torch.cat([reading.to(readings[0].dtype) for reading in readings], 1)
         return nn.functional.pad(features, (0, len(self.scale) - features.shape[1]))
 

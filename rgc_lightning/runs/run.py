@@ -2,21 +2,25 @@
 
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from rgc_lightning.callback import RGCHeadInit
-from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.finetune import ImageClassifier, ImageDataModule
+from rgc_lightning.finetune.ranking import write_ranking
+from rgc_lightning.finetune.solve_only import SolveOnly
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.output.console import say
+from rgc_lightning.runs import backbones, report, tracking
 from rgc_lightning.runs import folder as folders
-from rgc_lightning.runs import report, tracking
 from rgc_lightning.runs.random_head import RandomHead
 from rgc_lightning.runs.resume import Origin
 from rgc_lightning.runs.schema import create_parser, settings_of
@@ -68,19 +72,15 @@ class Run:
         if (seed := self.settings["seed_everything"]) is not False:
             self.settings["seed_everything"] = seed_everything(None if seed is True else seed, workers=True)
 
-        config = parser.parse_object(nest(self.settings))
-        for name, value in self._origin.model_arguments.items():
-            if name != "compile":
-                config.get("model.init_args", config.model)[name] = value
-        self._built = parser.instantiate(config)
+        self._parser, self._built = parser, self._instantiate(parser)
         self.model, self.datamodule = self._built.model, self._built.data
         is_built_in = isinstance(self.model, FineTuneModule) and isinstance(self.datamodule, self.model.data_class)
         if isinstance(self.datamodule, SplitDataModule):
             if self._origin.data_state:
                 self.datamodule.load_state_dict(self._origin.data_state)
             if is_built_in:
-                if self._origin.changes_split(self.settings):
-                    self.model.provenance = None
+                if self._origin.changes_split(self.settings) and self.model.provenance:
+                    self.model.provenance = self.model.provenance.without_split()
                 self.model.read_task(self.datamodule)
             _ = self.datamodule.listing  # a mistake in the data should leave no run folder behind
         self.id = self._origin.run_id or uuid.uuid4().hex[:12]
@@ -110,6 +110,8 @@ class Run:
 
     def execute(self) -> dict[str, Any]:
         """Run the command and return the contents of its metrics.json."""
+        if self.settings["backbones"] and not self._origin.path:
+            self._choose_backbone()
         trainer, checkpoint = self.trainer, self._origin.path
         say(f"Run folder: {self.folder}" + (f", from {checkpoint}" if checkpoint else ""))
         options = {"verbose": False} if self.command != "fit" else {}
@@ -121,6 +123,34 @@ class Run:
     @property
     def is_solve(self) -> bool:
         return self.settings["preset"] == "solve"
+
+    def _instantiate(self, parser: ArgumentParser, **model_arguments: Any) -> Namespace:
+        config = parser.parse_object(nest(self.settings))
+        for name, value in (self._origin.model_arguments | model_arguments).items():
+            if name != "compile":
+                config.get("model.init_args", config.model)[name] = value
+        return parser.instantiate(config)
+
+    def _choose_backbone(self) -> None:
+        settings = self.settings
+        if not (self.is_solve and self._is_image_classifier):
+            raise ValueError("--backbones is for `solve`. To train the best, use `fit --model.weights RUN.ckpt`.")
+
+        def create(backbone: str) -> ImageClassifier:
+            if settings["seed_everything"] is not False:  # so that an untrained winner is the one that was ranked
+                seed_everything(settings["seed_everything"], workers=True, verbose=False)
+            return self._instantiate(self._parser, backbone=backbone).model
+
+        devices = devices_of(settings["trainer.accelerator"], settings["trainer.devices"])
+        candidates = backbones.rank(settings, create, self.datamodule, devices)
+        write_ranking(self.folder, candidates, self.datamodule.task)
+        settings["model.backbone"] = best = candidates[0].backbone
+        self.model = backbones.with_common_crop(create(best))
+        self.model.read_task(self.datamodule)
+
+    @property
+    def _is_image_classifier(self) -> bool:
+        return isinstance(self.model, ImageClassifier) and isinstance(self.datamodule, ImageDataModule)
 
     def _choose_length(self) -> None:
         settings = self.settings
@@ -143,6 +173,10 @@ class Run:
             saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             writer = folders.RunFolder(self.folder, self.curve, {"id": self.id, "settings": nest(self.settings)}, saves)
             start = [self._built.rgc] if solves else [RandomHead()] if self.settings["init"] == "rand" else []
+            if solves and self.is_solve and self._is_image_classifier:
+                if self.model.absent_classes:  # the data cannot solve them again
+                    self._built.rgc.options = replace(self._built.rgc.options, overwrite=False)
+                start.insert(0, SolveOnly(self.folder, self._built.rgc.options))
             callbacks = [self.curve, *start, *callbacks, writer]
         else:
             callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]

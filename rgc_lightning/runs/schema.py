@@ -64,6 +64,9 @@ def create_parser(
         help="How the head starts: rgc solves it, rand is random, and model leaves it as the model built it.",
     )
     parser.add_argument(
+        "--backbones", nargs="+", help="For solve: timm models to rank, or auto for a short list. The best is kept."
+    )
+    parser.add_argument(
         "--wandb",
         type=str | None,
         nargs="?",

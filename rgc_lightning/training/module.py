@@ -53,7 +53,7 @@ class FineTuneModule(LightningModule, ABC):
         """Return the Trainer precision at which the network runs fastest on `device`."""
 
     @abstractmethod
-    def _build_for(self, data: Any) -> None:
+    def build_for(self, data: Any) -> None:
         """Build the network for a `data_class`, or check that the existing network suits it."""
 
     @abstractmethod
@@ -109,7 +109,7 @@ class FineTuneModule(LightningModule, ABC):
         # rank that first opens the data here would put its labels and crops on the wrong device.
         with torch.device("cpu"):
             if data := self._attached_data():
-                self._build_for(data)
+                self.build_for(data)
                 self.class_names = data.class_names
                 if self.trainer.state.fn == "fit":
                     data.dataset("train")

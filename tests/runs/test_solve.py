@@ -90,13 +90,13 @@ def test_flags_win_over_the_checkpoint():
         "--data.image_size",
         24,
         "--data.val_fraction",
-        0.5,
+        0.1,
         "--trainer.max_epochs",
         0,
     )
     second = go_on(first, "photos", *flags)
     model = model_of(second)
-    assert (type(model.network).__name__, model.preprocessing.size, len(held_out(second))) == ("ResNet", 24, 24)
+    assert (type(model.network).__name__, model.preprocessing.size, len(held_out(second))) == ("ResNet", 24, 4)
     torch.testing.assert_close(model.network.conv1[0].weight, model_of(first).network.backbone.conv1[0].weight)
 
 
@@ -105,8 +105,8 @@ def test_the_head_is_kept_by_class_name_and_solved_for_new_classes(multi_depth):
     flags = "--model.multi_depth", multi_depth, "--trainer.max_epochs", 0, "--rgc.norm_stats", "running"
     first, images = fit(gratings("old", "bcd"), *flags), torch.randn(4, 3, 32, 32)
     mixed, other = (go_on(first, gratings(names, names, seed=1), *flags) for names in ("acd", "efg"))
-    assert model_of(mixed).class_names == ["c", "d", "a"]
-    torch.testing.assert_close(model_of(mixed)(images)[:, :2], model_of(first)(images)[:, 1:], atol=1e-2, rtol=1e-3)
+    assert model_of(mixed).class_names == ["b", "c", "d", "a"]
+    torch.testing.assert_close(model_of(mixed)(images)[:, :3], model_of(first)(images), atol=1e-2, rtol=1e-3)
     torch.testing.assert_close(model_of(other)(images), model_of(fit("efg", *flags))(images), atol=1e-2, rtol=1e-3)
 
 

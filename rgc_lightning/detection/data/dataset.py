@@ -79,7 +79,7 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
 
     def __getitems__(self, indices: list[int]) -> DetectionBatch:
         images, targets = [], []
-        for square, index in zip(self._pixels(indices), indices, strict=True):
+        for square, index in zip(self.pixels(indices), indices, strict=True):
             path = self.samples[index].path
             image, factors = self._letterbox.unpack(square, self._geometries[path])
             boxes, scale = self.boxes[path], torch.tensor(factors, dtype=torch.float32)
