@@ -11,7 +11,6 @@ import timm
 import torch
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from rgc_lightning.devices import send
 from rgc_lightning.finetune.classifier import ImageClassifier
@@ -20,6 +19,7 @@ from rgc_lightning.finetune.network import head_names
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.images.feature_cache import FeatureCache
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
+from rgc_lightning.progress import progress
 
 _BATCHES_ON_DEVICE = 64  # between two waits for it
 
@@ -69,7 +69,7 @@ class Features:
 
         with self._frozen():
             try:
-                for batch in tqdm(batches, label, leave=False, unit="batch", disable=None) if label else batches:
+                for batch in progress(batches, label, unit="batch") if label else batches:
                     pixels = send(dataset.pixels(batch.tolist()), self._model.device)
                     pending.append(self._run(self._model.preprocessing.normalise(pixels)))
                     if len(pending) == _BATCHES_ON_DEVICE:
