@@ -60,7 +60,7 @@ class CustomHead(Head):
     def _weight_values(self, weight: Tensor) -> dict[Tensor, Tensor]:
         assert self._matrix is not None
         if self.row_norm:  # the length changes no output, but sets how fast training turns the vectors
-            weight = weight / self.row_norm * float(self.weight.norm(dim=1).mean())
+            weight = weight / self.row_norm * float(self.weight.detach().norm(dim=1).mean())
         return {self._matrix: weight.T if self._transposed else weight}
 
 
@@ -77,8 +77,9 @@ def normalized_form(name: str, layer: Any, inputs: Tensor, outputs: Tensor) -> t
     transposed = weight.shape[1] != inputs.shape[-1]
     weight = (weight.T if transposed else weight).detach().float()
     cosines = F.linear(F.normalize(inputs.float(), dim=-1), F.normalize(weight)).flatten()
-    scale = (outputs.flatten() / cosines).nanmedian()
-    agree = (outputs.flatten() - scale * cosines).abs() < 0.02 * scale * (cosines.abs() + cosines.std())
+    outputs = outputs.detach().flatten()
+    scale = (outputs / cosines).nanmedian()
+    agree = (outputs - scale * cosines).abs() < 0.02 * scale * (cosines.abs() + cosines.std())
     is_cosine = agree.float().mean() >= 0.95 - 1 / len(weight)
     return CustomHead, (transposed, float(scale) if is_cosine else None)
 

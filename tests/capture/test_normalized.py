@@ -13,6 +13,8 @@ from tests.toys import EXACT, Stepping, accuracy, assert_exact_head, blobs, star
 X, Y = blobs(600, 32, distance=0.4)
 X = X * torch.logspace(-0.5, 0.5, 32) + 1
 
+pytestmark = pytest.mark.filterwarnings("error:Converting a tensor with requires_grad")
+
 
 class Cosine(nn.Module):
     def __init__(self, scale=30, margin=0.0):
