@@ -137,3 +137,13 @@ def test_added_classes_start_well_and_the_old_ones_keep_their_weights(only_new, 
     for group in (labels < old_classes, labels >= old_classes):
         assert accuracy(module.fc, unseen[group], labels[group]) > 0.75
     assert init_head(copy.deepcopy(module.fc), [(X, Y)]).status == "kept"
+
+
+def test_old_classes_without_rows_keep_over_half_of_a_joint_fits_accuracy_on_overlapping_features():
+    inputs, labels = blobs(6000, 64, classes=10, distance=0.3)
+    inputs = (inputs + 1).relu() * (0.2 * torch.randn(6000, 1)).exp()  # as after a ReLU and pooling
+    old = trained(nn.Linear(64, 5), inputs[labels < 5], labels[labels < 5])
+    init_head(head := grown(old, 10), [(inputs[labels >= 5], labels[labels >= 5])])
+    joint = trained(nn.Linear(64, 10), inputs, labels)
+    for group in (labels < 5, labels >= 5):
+        assert accuracy(head, inputs[group], labels[group]) > 0.5 * accuracy(joint, inputs[group], labels[group])
