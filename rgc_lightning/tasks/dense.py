@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.positions import grid_of, subsample
+from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.devices import send
 from rgc_lightning.gaussian import Rows
 from rgc_lightning.tasks.classification import Classification, is_softmax_loss
 from rgc_lightning.tasks.multi_label import MultiLabel
-from rgc_lightning.tasks.task import Conditions, Response, RunLength, StepTask, is_sigmoid_loss, weighted
+from rgc_lightning.tasks.task import (
+    Conditions,
+    Options,
+    Response,
+    RunLength,
+    StepTask,
+    Wiring,
+    is_sigmoid_loss,
+    weighted,
+)
 
 _POSITIONS = 64  # of each sample
 
@@ -36,7 +47,8 @@ class _Dense(StepTask):
     def add(self, response: Response, weights: Tensor, groups: Tensor) -> None:
         targets, strengths = self.read(response)
         weights, groups = (send(each, targets.device) for each in (weights, groups))
-        strengths, (strata, ignored) = weighted(strengths, weights), self._strata(targets, strengths)
+        strengths = weighted(strengths, weights)
+        strata, ignored = self._strata(targets, strengths)
         inputs, outputs = self.head.features(response.call.inputs), response.call.outputs.detach()
         for sample in range(len(targets)):
             kept, repeats = subsample(strata[sample], ignored, _POSITIONS)
@@ -50,6 +62,10 @@ class DenseClassification(_Dense, Classification):
 
     name, score_name, by_class, weighs_rows = "dense classification", "miou", False, True
 
+    def __init__(self, head: Head, wiring: Wiring, options: Options) -> None:
+        super().__init__(head, wiring, options)
+        self._areas = torch.zeros(self.classes + 1, dtype=torch.int64, device=head.device)  # the ignored come last
+
     @classmethod
     @override
     def matches(cls, response: Response) -> bool:
@@ -57,7 +73,14 @@ class DenseClassification(_Dense, Classification):
 
     @override
     def _strata(self, targets: Tensor, weights: Tensor) -> tuple[Tensor, int]:
-        return targets.where(weights > 0, self.classes), self.classes
+        strata = targets.where(weights > 0, self.classes)
+        self._areas.index_add_(0, strata.flatten(), torch.ones_like(strata).flatten())
+        return strata, self.classes
+
+    @override
+    def merge(self, ranks: Ranks) -> None:
+        super().merge(ranks)
+        self._areas = ranks.sum(self._areas)
 
     @override
     def _softening(self, logits: Tensor, labels: Tensor, conditions: Conditions) -> float:
@@ -66,8 +89,15 @@ class DenseClassification(_Dense, Classification):
     @override
     def _score(self, logits: Tensor, rows: Rows) -> Tensor:
         predicted, nothing = logits.argmax(1), torch.zeros_like(logits[0])
-        both = nothing.index_add(0, predicted, rows.weights * (predicted == rows.targets))
-        either = nothing.index_add(0, predicted, rows.weights).index_add(0, rows.targets, rows.weights) - both
+        # Class weights and Dice losses favour rare classes, but mIoU counts every position alike.
+        numbers = self._model.numbers
+        areas, masses = (
+            nothing.index_add(0, numbers, send(each, nothing.device).double())
+            for each in (self._areas[:-1], self.summaries[0].totals)
+        )
+        weights = rows.weights * (areas / masses)[rows.targets]
+        both = nothing.index_add(0, predicted, weights * (predicted == rows.targets))
+        either = nothing.index_add(0, predicted, weights).index_add(0, rows.targets, weights) - both
         return (both / either).nanmean()
 
 
@@ -86,3 +116,8 @@ class DenseMultiLabel(_Dense, MultiLabel):
         labels = targets.shape[2]
         strongest, rarest = (targets / targets.sum(1, keepdim=True).clamp(min=1)).max(2)
         return rarest.where(strongest > 0, labels).where((weights > 0).any(2), labels + 1), labels + 1
+
+    @override
+    def _multiplicities(self, rows: Rows) -> Tensor:
+        # Rare labels are oversampled. A row's least weight says how many positions it stands for, `pos_weight` aside.
+        return rows.weights.where(rows.weights > 0, torch.inf).amin(1, keepdim=True)

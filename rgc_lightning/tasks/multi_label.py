@@ -19,7 +19,7 @@ _LEAK = 1 / (math.exp(_FAR) - 1)
 class MultiLabel(Regression):
     """Ridge regression on the labels, then Platt scaling of each label's held-out predictions."""
 
-    name, score_name = "multi-label classification", "map"
+    name, score_name, rescales_batches = "multi-label classification", "map", True
 
     @classmethod
     @override
@@ -57,14 +57,18 @@ class MultiLabel(Regression):
         else:
             shift = shift - prior * (self.options.priors == "uniform")
             scale, shift = scale / self.wiring.gain, shift / self.wiring.gain
-        figures = torch.stack([scale.median(), _mean_average_precision(rows), skill])
+        figures = torch.stack([scale.median(), _mean_average_precision(rows, self._multiplicities(rows)), skill])
         return head.scaled(scale, shift), figures
 
+    def _multiplicities(self, rows: Rows) -> Tensor:
+        """Return how much each of `rows` counts in the score [R, 1]."""
+        return torch.ones_like(rows.weights[:, :1])
 
-def _mean_average_precision(rows: Rows) -> Tensor:
+
+def _mean_average_precision(rows: Rows, multiplicities: Tensor) -> Tensor:
     """Return the mean over the labels that have a positive row, for `rows` whose features are predictions."""
     order = rows.features.argsort(0, descending=True)
-    known = (rows.weights > 0).gather(0, order)
-    hits = (rows.targets >= 0.5).gather(0, order) & known
-    precisions = hits.cumsum(0).double() / known.cumsum(0).clamp(min=1)
+    counts = (multiplicities.double() * (rows.weights > 0)).gather(0, order)
+    hits = (rows.targets >= 0.5).gather(0, order) * counts
+    precisions = hits.cumsum(0) / counts.cumsum(0).clamp(min=1e-30)
     return ((precisions * hits).sum(0) / hits.sum(0)).nanmean()

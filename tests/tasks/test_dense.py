@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import average_precision_score, jaccard_score
 from torch import nn
 from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
@@ -71,6 +72,28 @@ def test_binary_masks(labels, bce, overlap):
     wanted = F.one_hot(masks).movedim(3, 1)[:, :labels].float()
     start(module := Stepping(step, fc=nn.Conv2d(3, labels, 1)), images, wanted, batch_size=8)
     assert ((module.fc(images) > 0) == wanted).float().mean() > 0.97
+
+
+def rare_objects():
+    masks = (torch.rand(48, 1, 32, 32) < 0.03).float()
+    return torch.cat([masks + 0.7 * torch.randn_like(masks), torch.randn_like(masks)], 1), masks
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda z, y: dice(z.sigmoid(), y), nn.BCEWithLogitsLoss(pos_weight=torch.tensor(20.0))]
+)
+def test_the_miou_counts_every_pixel_alike_whatever_the_loss_favours(loss):
+    images, masks = rare_objects()
+    report = start(module := Stepping(lambda m, x, y: loss(m.fc(x), y), fc=nn.Conv2d(2, 1, 1)), images, masks)
+    miou = jaccard_score(masks.flatten(), module.fc(images).flatten() > 0, average="macro")
+    assert report.scores["miou"] == pytest.approx(miou, abs=0.03)
+
+
+def test_the_map_of_masks_is_that_of_all_pixels_though_rare_ones_are_oversampled():
+    images, masks = (torch.cat(pair, 1) for pair in zip(rare_objects(), rare_objects(), strict=True))
+    report = init_head(head := nn.Conv2d(4, 2, 1), [(images, masks)], loss=F.binary_cross_entropy_with_logits)
+    wanted, logits = (each.detach().movedim(1, -1).flatten(0, 2) for each in (masks, head(images)))
+    assert report.scores["map"] == pytest.approx(average_precision_score(wanted, logits), abs=0.05)
 
 
 def test_a_rare_class_is_kept_and_gets_its_true_prior():
