@@ -9,6 +9,7 @@ from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import absorb_bias
 from rgc_lightning.gaussian.least_squares import LeastSquares
+from rgc_lightning.gaussian.robust import robust_fit
 from rgc_lightning.tasks.task import Conditions, Options, Response, Solution, StepTask, Wiring, is_mostly
 
 _HELD_OUT_VALUES = 2**22
@@ -21,12 +22,14 @@ class Regression(StepTask):
 
     name, score_name = "regression", "r2"
     most_held_out, missing_at_random = 4096, True
+    rescales_batches = False  # under a relative error, one small target may rightly outweigh whole batches
 
     def __init__(self, head: Head, wiring: Wiring, options: Options) -> None:
         super().__init__(head, wiring, options)
         self.refuse_classifier_options()
         capacity = max(256, min(self.most_held_out, _HELD_OUT_VALUES // head.num_outputs))
         self.summaries = [FeatureSummary(head.num_features, head.num_outputs, capacity, head.device, real_targets=True)]
+        self._extremes = torch.full((2, head.num_outputs), -torch.inf, device=head.device)  # of -targets and targets
 
     @classmethod
     @override
@@ -42,7 +45,19 @@ class Regression(StepTask):
     def read(self, response: Response) -> tuple[Tensor, Tensor]:
         targets, below, above = _minima(response)
         self.counts["not finite"] += (below + above).isnan().any(2).sum()
-        return targets, (below < above).float()
+        known = below < above
+        # A target at the limit of a sigmoid or an exponential, such as a count of 0, is found where floats underflow.
+        is_at_limit = ((below == 0) | (above == 0)) & (above - below < 0.01 * response.gradient(0).abs())
+        signed = torch.stack([-targets, targets]).where(known & ~is_at_limit, -torch.inf)
+        self._extremes = torch.maximum(self._extremes, signed.amax((1, 2)))
+        lowest, highest = self._extremes.nan_to_num(neginf=0) + 1 / response.wiring.gain
+        targets = targets.clamp(-lowest, highest).where(is_at_limit, targets)
+
+        # Far from its target, a robust loss has a constant slope, which is the row's weight.
+        far, farther = (response.gradient(targets + multiple * _magnitudes(targets)) for multiple in (1, 2))
+        is_robust = (~known | ((farther - far).abs() < 0.1 * far)).all()
+        self.counts["robust"] += 2 * is_robust.long() - 1
+        return targets, far.where(is_robust, 1).where(known, 0)
 
     @override
     def solve(self, conditions: Conditions) -> Solution:
@@ -51,8 +66,8 @@ class Regression(StepTask):
         model = LeastSquares(self.summaries[0], self.missing_at_random)
         if not (rows := int(model.count)):
             raise HeadInitError("No row is left to solve the head from: the loss ignores every target.")
-        head, ridge, held_out = model.fit(self.options.ridge)
-        sample = self.summaries[0].sample
+        fit, sample = model.fit(self.options.ridge), self.summaries[0].sample
+        head, ridge, held_out = robust_fit(fit, sample, self.options.ridge) if self.counts["robust"] > 0 else fit
         judged = held_out or sample._replace(features=head.logits(sample.features.double()))
         head, figures = self._calibrated(head, judged, conditions)
         if self.head.bias is None:
@@ -96,5 +111,10 @@ def _minima(response: Response) -> tuple[Tensor, Tensor, Tensor]:
         is_too_high = torch.where(gradient.isfinite() & (gradient != 0), gradient > 0, place > 0)
         place = place + torch.where(is_too_high, -1, 1) * (_HALF_RANGE / 2**step)
     targets = _SMALLEST * place.sinh()
-    margin = 0.05 * (targets.abs() + targets.abs().mean((0, 1))) + 1e3 * _SMALLEST
+    margin = 0.05 * _magnitudes(targets)
     return targets, response.gradient(targets - margin), response.gradient(targets + margin)
+
+
+def _magnitudes(targets: Tensor) -> Tensor:
+    """Return a distance for each of `targets` [B, P, K] that is large beside it and beside its output's others."""
+    return targets.abs() + targets.abs().mean((0, 1)) + 2e4 * _SMALLEST

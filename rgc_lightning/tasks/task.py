@@ -239,6 +239,8 @@ class Task(ABC):
 class StepTask(Task):
     """A task that is recognised, and whose targets are read, from the gradient of the step's loss."""
 
+    rescales_batches = True  # to a mean weight of 1, because a loss may divide by its batch's total
+
     @classmethod
     @abstractmethod
     def matches(cls, response: Response) -> bool:
@@ -253,7 +255,8 @@ class StepTask(Task):
         weights, groups = (send(each, targets.device) for each in (weights, groups))
         if response.labels is not None:
             weights = weights * (response.labels != self.options.ignore_index)
-        self.summaries[0].update(Rows(response.features(), targets, weighted(strengths, weights), groups))
+        weights = weighted(strengths, weights) if self.rescales_batches else weights[:, None] * strengths
+        self.summaries[0].update(Rows(response.features(), targets, weights, groups))
 
 
 def weighted(strengths: Tensor, weights: Tensor) -> Tensor:
@@ -268,6 +271,8 @@ def is_mostly(condition: Tensor, among: Tensor, share: float = 0.7) -> bool:
 def is_sigmoid_loss(response: Response) -> bool:
     """Return whether each output has a sigmoid loss: binary cross-entropy, or any other loss on hard targets."""
     far_below, below, middle, above, far_above = map(response.at_logit, (-8, -4, 0, 4, 8))
+    if (above - 2 * far_above).abs().sum() < 0.02 * above.abs().sum():
+        return False  # the gradient falls as 1 / length, so the loss sees only the outputs' direction
     pushed_to = torch.where(middle < 0, far_above, far_below)
     is_hard = (middle != 0) & (below * middle.sign() >= 0) & (above * middle.sign() >= 0)
     is_hard &= pushed_to.abs() <= 0.02 * middle.abs()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.linear_model import PoissonRegressor, QuantileRegressor, Ridge, RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from torch import nn
@@ -52,6 +52,56 @@ def test_what_the_step_does_to_the_outputs_is_undone(link, targets):
     module = Stepping(lambda m, x, y: F.mse_loss(link(m.fc(x)), y), fc=nn.Linear(12, 3))
     start(module, X, link(targets), ridge=0.5)
     assert_is_ridge(module.fc, targets, 0.5)
+
+
+def test_counts_of_zero_do_not_throw_a_poisson_regression_off():
+    counts = torch.poisson((X[:, :1] / 2).exp())
+    assert (counts == 0).float().mean() > 0.2
+    start(module := Stepping(lambda m, x, y: F.poisson_nll_loss(m.fc(x), y), fc=nn.Linear(12, 1)), X, counts)
+    oracle = torch.tensor(PoissonRegressor(alpha=0.01).fit(X, counts[:, 0]).predict(X))[:, None]
+    best, constant = (F.poisson_nll_loss(rate.log(), counts) for rate in (oracle, counts.mean()))
+    assert F.poisson_nll_loss(module.fc(X), counts) < best + 0.25 * (constant - best)
+
+
+@pytest.mark.parametrize("link", [torch.sigmoid, torch.tanh])
+def test_targets_at_the_limits_of_a_link_are_fitted_too(link):
+    targets = (3 * link(X[:, :2])).round() / 3
+    assert (targets == 1).any()
+    start(module := Stepping(lambda m, x, y: F.mse_loss(link(m.fc(x)), y), fc=nn.Linear(12, 2)), X, targets)
+    assert r2_score(targets, link(module.fc(X)).detach()) > 0.8
+
+
+@pytest.mark.parametrize(("loss", "power"), [(F.l1_loss, 0), (F.smooth_l1_loss, 0), (F.l1_loss, 1)])
+def test_skewed_targets_under_a_robust_or_relative_loss_get_near_the_median_regression(loss, power):
+    def error(outputs, targets):
+        return (loss(outputs, targets, reduction="none") / targets**power).mean()
+
+    inputs = torch.randn(1000, 12)
+    targets = (1.5 * inputs[:, :1]).exp()
+    report = start(module := Stepping(lambda m, x, y: error(m.fc(x), y), fc=nn.Linear(12, 1)), inputs, targets)
+    oracle = QuantileRegressor(alpha=0).fit(inputs, targets[:, 0], targets[:, 0] ** -power)
+    assert error(module.fc(inputs), targets) < 1.1 * error(
+        torch.tensor(oracle.predict(inputs)).float()[:, None], targets
+    )
+    assert report.scores["r2"] == pytest.approx(r2_score(targets, module.fc(inputs).detach()), abs=0.03)
+
+
+def test_wild_targets_do_not_throw_an_absolute_error_off():
+    targets = (X @ TRUE).where(torch.rand(200, 3) > 0.02, 1e4)
+    init_head(head := nn.Linear(12, 3), [(X, targets)], loss=F.l1_loss)
+    assert r2_score(X @ TRUE, head(X).detach()) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("loss", "name"),
+    [
+        (lambda outputs, targets: 1 - F.cosine_similarity(outputs, targets).mean(), "cosine_similarity"),
+        (lambda outputs, targets: F.mse_loss(F.normalize(outputs), F.normalize(targets)), "normalize"),
+    ],
+)
+def test_a_loss_on_the_outputs_direction_is_refused_by_name(loss, name):
+    with pytest.raises(HeadInitError, match=name):
+        start(Stepping(lambda m, x, y: loss(m.fc(x), y), fc=nn.Linear(12, 6)), X, X[:, :6])
 
 
 def test_one_output_of_whole_numbers_is_no_classifier():
