@@ -14,8 +14,11 @@ LOG_INTERVAL = 10.0  # seconds
 class _Lines(tqdm.tqdm):
     """Writes whole lines, with no carriage return or escape code."""
 
+    _shown_at = 0.0
+
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None and self.format_dict["elapsed"] >= LOG_INTERVAL:
+        if msg is None and (elapsed := self.format_dict["elapsed"]) - self._shown_at >= LOG_INTERVAL:
+            self._shown_at = elapsed
             print(self, file=self.fp, flush=True)
         return False
 
@@ -41,4 +44,4 @@ def progress(
     options["disable"] = options.get("disable") or getattr(rank_zero_only, "rank", 0) != 0
     if is_live:
         return tqdm.auto.tqdm(items, label, total, dynamic_ncols=True, **options)
-    return _Lines(items, label, total, mininterval=LOG_INTERVAL, **options)
+    return _Lines(items, label, total, mininterval=LOG_INTERVAL / 100, **options)

@@ -1,6 +1,7 @@
 """What a study of each kind of model is judged by."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rgc_lightning.detection import ObjectDetector
@@ -10,11 +11,11 @@ from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune.evaluation import WORST_MISTAKES
 from rgc_lightning.finetune.multilabel import Multilabel, map_of
 from rgc_lightning.finetune.regression import Regression, r2_of
+from rgc_lightning.training.intervals import jackknife
 
 # From an evaluation's outcomes to a score for each image, or for each block of images. Their spread shows how much
 # the metric owes to the choice of validation images.
 ImageScores = Callable[[Sequence[Any]], list[float]]
-_BLOCKS = 10
 
 
 class Measure(NamedTuple):
@@ -32,17 +33,6 @@ class Measure(NamedTuple):
         return f"{100 * value:.1f}" if self.is_share else f"{value:.3g}"
 
 
-def jackknife(metric: Callable[[Sequence[Any]], float]) -> ImageScores:
-    """Return the image scores for a `metric` that is no mean over images: the jackknife's pseudo-values of blocks."""
-
-    def pseudo_values(outcomes: Sequence[Any]) -> list[float]:
-        blocks, whole = min(_BLOCKS, len(outcomes)), metric(outcomes)
-        rests = ([each for at, each in enumerate(outcomes) if at % blocks != block] for block in range(blocks))
-        return [blocks * whole - (blocks - 1) * metric(rest) for rest in rests if rest]
-
-    return pseudo_values
-
-
 ACCURACY = Measure(
     ImageClassifier.score,
     "accuracy",
@@ -55,14 +45,14 @@ MAP = Measure(
     ObjectDetector.score,
     "mAP@0.5",
     {ObjectDetector.score: "Validation mAP@0.5", "val/map": "Validation mAP@0.5:0.95"},
-    jackknife(lambda outcomes: mean_average_precision([each.result for each in outcomes])["map_50"]),
+    partial(jackknife, lambda outcomes: mean_average_precision([each.result for each in outcomes])["map_50"]),
     (DETECTIONS, "Detections"),
 )
 LABELS_MAP = Measure(
     Multilabel.score,
     "mAP",
     {Multilabel.score: "Validation mAP", "val/f1": "Validation F1", "val/loss": "Validation loss"},
-    jackknife(map_of),
+    partial(jackknife, map_of),
     ACCURACY.gallery,
     optional_arms=("multi_depth", "probe"),
 )
@@ -70,7 +60,7 @@ R2 = Measure(
     Regression.score,
     "R²",
     {Regression.score: "Validation R²", "val/mae": "Validation mean absolute error"},
-    jackknife(r2_of),
+    partial(jackknife, r2_of),
     ACCURACY.gallery,
     optional_arms=("multi_depth", "probe"),
     is_share=False,

@@ -199,11 +199,12 @@ class ImageClassifier(FineTuneModule):
         groups = optimization.layerwise_groups(
             self.network, settings["lr"], decay, settings["layer_decay"], settings["head_lr_multiplier"]
         )
-        say(
-            f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}: {planned_steps(trainer)} "
-            f"steps of {optimization.TITLES[name]}, learning rate {settings['lr']:g} "
-            f"(head x{settings['head_lr_multiplier']:g}), weight decay {decay:g}."
+        schedule = (
+            f": {planned_steps(trainer)} steps of {optimization.TITLES[name]}, learning rate {settings['lr']:g} "
+            f"(head x{settings['head_lr_multiplier']:g}), weight decay {decay:g}"
         )
+        network = f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}"
+        say(f"{network}{schedule if planned_steps(trainer) else ''}.")
         return scheduled_optimizer(trainer, name, groups, settings["warmup"], trainer.gradient_clip_val)
 
     @override

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -12,14 +12,15 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 from typing_extensions import override
 
+from rgc_lightning.finetune.confusions import Confusions, matrices
 from rgc_lightning.images.listing import Sample
-from rgc_lightning.images.photo import read_photo
+from rgc_lightning.images.thumbnails import read_thumbnails
 from rgc_lightning.output.pages import as_base64, write_page
 from rgc_lightning.output.spreadsheet import Cell, write_csv
 from rgc_lightning.training.evaluation import Evaluation
+from rgc_lightning.training.intervals import Interval, accuracy_interval
 
 CONFUSION_MATRIX, WORST_MISTAKES = "report/confusion_matrix", "report/worst_mistakes"
-_THUMBNAIL = 224
 
 
 class ClassifierOutcome(NamedTuple):
@@ -47,7 +48,7 @@ class OutputsOutcome(NamedTuple):
 _Outcome = TypeVar("_Outcome", ClassifierOutcome, OutputsOutcome)
 
 
-class _ImageEvaluation(Evaluation[_Outcome]):
+class ImageEvaluation(Evaluation[_Outcome]):
     """Reads the outputs that an `ImageClassifier`'s steps return, and shows the worst mistakes."""
 
     @abstractmethod
@@ -58,13 +59,18 @@ class _ImageEvaluation(Evaluation[_Outcome]):
     def _rows(self, kept: list[Tensor]) -> Iterator[list[float]]:
         return iter(torch.cat(kept).tolist())
 
-    def worst_mistakes(self, most: int = 48) -> list[tuple[_Outcome, Image.Image]]:
-        worst = []
-        for outcome in self._mistakes()[:most]:
-            image = read_photo(self.folder / outcome.path, _THUMBNAIL, self.decoding).image
-            image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-            worst.append((outcome, image))
-        return worst
+    def worst_mistakes(self, most: int) -> list[tuple[_Outcome, Image.Image]]:
+        worst = self._mistakes()[:most]
+        return list(zip(worst, read_thumbnails(self.folder, [each.path for each in worst], self.decoding), strict=True))
+
+    @override
+    def page_values(self, pictures: int) -> dict[str, Any]:
+        return {
+            "sections": "finetune/sections.html.jinja",
+            "wrong": len(self._mistakes()),
+            "total": len(self.outcomes),
+            "mistakes": [(outcome, as_base64(image)) for outcome, image in self.worst_mistakes(pictures)],
+        }
 
     @override
     def media(self) -> dict[str, Any]:
@@ -81,17 +87,11 @@ class _ImageEvaluation(Evaluation[_Outcome]):
         lines = [[outcome.path, *next(rows), None] for outcome in self.outcomes]
         lines += [[path, *[None] * len(header), reason] for path, reason in self.unreadable.items()]
         write_csv(folder / "predictions.csv", ["path", *header, "error"], lines)
-        write_page(
-            folder / "mistakes.html",
-            "finetune/mistakes.html.jinja",
-            title="Worst mistakes",
-            wrong=len(self._mistakes()),
-            total=len(self.outcomes),
-            mistakes=[(outcome, as_base64(image)) for outcome, image in self.worst_mistakes()],
-        )
+        values = self.page_values(pictures=48)
+        write_page(folder / "mistakes.html", "finetune/mistakes.html.jinja", title="Worst mistakes", **values)
 
 
-class ClassifierEvaluation(_ImageEvaluation[ClassifierOutcome]):
+class ClassifierEvaluation(ImageEvaluation[ClassifierOutcome]):
     """For one class for each image."""
 
     @override
@@ -109,7 +109,22 @@ class ClassifierEvaluation(_ImageEvaluation[ClassifierOutcome]):
     def figures(self) -> dict[str, float]:
         return {"calibration_error": self.calibration_error()}
 
-    def confusions(self) -> Counter[tuple[str, str]]:
+    @override
+    def interval(self) -> Interval:
+        return accuracy_interval(1 - len(self._mistakes()) / len(self.outcomes), self.groups)
+
+    @override
+    def page_values(self, pictures: int) -> dict[str, Any]:
+        confusions = matrices(self.confusions(), self.class_names)
+        return super().page_values(pictures) | {"confusions": confusions, "recalls": self.recalls()}
+
+    def recalls(self) -> list[tuple[str, int, float]]:
+        """Return each class that has images, with their number and its recall, worst first."""
+        pairs, images = self.confusions(), Counter(outcome.label for outcome in self.outcomes)
+        recalls = [(label, count, pairs[label, label] / count) for label, count in images.items()]
+        return sorted(recalls, key=lambda row: row[2])
+
+    def confusions(self) -> Confusions:
         """Return the number of images for each pair of true and predicted class that occurs."""
         return Counter((outcome.label, outcome.predicted) for outcome in self.outcomes)
 
@@ -128,10 +143,8 @@ class ClassifierEvaluation(_ImageEvaluation[ClassifierOutcome]):
     def write_report(self, folder: Path) -> None:
         """Write predictions.csv, per_class.csv, confusions.csv and mistakes.html."""
         self._write_images(folder, ClassifierOutcome._fields[1:], (outcome[1:] for outcome in self.outcomes))
-        pairs, images = self.confusions(), Counter(outcome.label for outcome in self.outcomes)
-        recalls = [(label, count, pairs[label, label] / count) for label, count in images.items()]
-        write_csv(folder / "per_class.csv", ["label", "images", "recall"], sorted(recalls, key=lambda row: row[2]))
-        confused = [(label, other, count) for (label, other), count in pairs.most_common() if label != other]
+        write_csv(folder / "per_class.csv", ["label", "images", "recall"], self.recalls())
+        confused = [(*pair, count) for pair, count in self.confusions().most_common() if pair[0] != pair[1]]
         write_csv(folder / "confusions.csv", ["label", "predicted", "images"], confused)
 
     @override
@@ -146,47 +159,3 @@ class ClassifierEvaluation(_ImageEvaluation[ClassifierOutcome]):
             "wandb/confusion_matrix/v1", table, {name: name for name in columns}, {"title": "Confusions"}
         )
         return {CONFUSION_MATRIX: chart} | super().media()
-
-
-class OutputsEvaluation(_ImageEvaluation[OutputsOutcome]):
-    """For tasks that have a target for each output."""
-
-    class_columns: ClassVar[tuple[str, ...]]  # of per_class.csv
-
-    def _predictions(self, outputs: Tensor) -> Tensor:
-        return outputs
-
-    @abstractmethod
-    def _text(self, predictions: Sequence[float]) -> str:
-        """Return one image's `predictions` in the form of its label."""
-
-    @abstractmethod
-    def _errors(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        """Return how wrong each image is [N], or zero if it is right."""
-
-    @abstractmethod
-    def _table(self) -> tuple[list[str], Iterator[Sequence[Cell]]]:
-        """Return the columns and the rows of predictions.csv."""
-
-    @abstractmethod
-    def _class_rows(self, predictions: Tensor, targets: Tensor) -> Sequence[Sequence[Cell]]:
-        """Return the rows of per_class.csv, worst first."""
-
-    @override
-    def _keep(self, outputs: Tensor, batch: Any) -> Tensor:
-        return torch.stack([self._predictions(outputs), batch[1].view_as(outputs)], 1)
-
-    @override
-    def _outcome(self, sample: Sample, row: Any) -> OutputsOutcome:
-        return OutputsOutcome(sample.path, sample.label, self._text(row[0]), *row)
-
-    @override
-    def _mistakes(self) -> list[OutputsOutcome]:
-        errors, order = self._errors(*OutputsOutcome.stack(self.outcomes)).sort(descending=True)
-        return [self.outcomes[index] for index in order[errors > 0].tolist()]
-
-    @override
-    def write_report(self, folder: Path) -> None:
-        """Write predictions.csv, per_class.csv and mistakes.html."""
-        self._write_images(folder, *self._table())
-        write_csv(folder / "per_class.csv", self.class_columns, self._class_rows(*OutputsOutcome.stack(self.outcomes)))

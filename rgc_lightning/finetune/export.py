@@ -50,7 +50,7 @@ def export(model: ImageClassifier, output: Path, format: ExportFormat | None = N
         for path in Path(partial).iterdir():
             path.replace(output / path.name)
     if "timm" in formats:
-        say(f'Load it with timm.create_model("local-dir:{output}", pretrained=True).')
+        say(f'Wrote {output}. Load it with timm.create_model("local-dir:{output}", pretrained=True).')
     if "onnx" in formats:
         say(f"Wrote {output / 'model.onnx'}. Its metadata holds the labels and the preprocessing.")
     if pixel_range := _notes(model)["pixel_range"]:
@@ -64,6 +64,7 @@ def _notes(model: ImageClassifier) -> dict[str, Any]:
 
 def _export_onnx(model: ImageClassifier, path: Path) -> None:
     size = model.preprocessing.size
+    say("Converting to ONNX...")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             torch.nn.Sequential(model.network, model.objective).eval(),

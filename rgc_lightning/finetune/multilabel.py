@@ -11,10 +11,12 @@ from torchmetrics.functional.classification import binary_average_precision, bin
 from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import override
 
-from rgc_lightning.finetune.evaluation import OutputsEvaluation, OutputsOutcome
+from rgc_lightning.finetune.evaluation import OutputsOutcome
 from rgc_lightning.finetune.objective import Objective, Top, most_likely
+from rgc_lightning.finetune.outputs_evaluation import OutputsEvaluation
 from rgc_lightning.images.labels import JOINER
 from rgc_lightning.output.spreadsheet import Cell
+from rgc_lightning.training.intervals import Interval, share_interval
 
 THRESHOLD = 0.5
 
@@ -63,6 +65,24 @@ class MultilabelEvaluation(OutputsEvaluation):
         ]
         return sorted(rows, key=lambda row: row[2])
 
+    @override
+    def interval(self) -> Interval | None:
+        chances, truth = OutputsOutcome.stack(self.outcomes)
+        return share_interval(lambda rows: float(mean_average_precision(chances[rows], truth[rows])), self.groups)
+
+    @override
+    def page_values(self, pictures: int) -> dict[str, Any]:
+        chances, truth = OutputsOutcome.stack(self.outcomes)
+        precisions: dict[Any, Any] = {name: precision for name, _, precision, _ in self._class_rows(chances, truth)}
+        said, has = chances >= THRESHOLD, truth.bool()
+        counts = torch.stack([said & has, ~said & has, said & ~has]).sum(1).T.tolist()
+        rows = []
+        for name, (found, missed, false) in zip(self.class_names, counts, strict=True):
+            shares = (precisions.get(name, 0), name in precisions), (found, found + missed), (found, found + false)
+            rows.append((name, *(_percent(*each) for each in shares), found, missed, false))
+        rows.sort(key=lambda row: precisions.get(row[0], 2))  # labels that no image has come last
+        return super().page_values(pictures) | {"labels": rows, "threshold": THRESHOLD}
+
 
 class Multilabel(Objective):
     """A sigmoid for each label, under binary cross-entropy. `weights` are those of each label's positive images."""
@@ -107,6 +127,10 @@ class Multilabel(Objective):
 
 def map_of(outcomes: Sequence[OutputsOutcome]) -> float:
     return float(mean_average_precision(*OutputsOutcome.stack(outcomes)))
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else ""
 
 
 def _average_precision(probabilities: Tensor, targets: Tensor) -> Tensor:

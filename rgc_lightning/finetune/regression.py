@@ -1,6 +1,7 @@
 """One number or several for each image, in any unit."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,16 @@ from torchmetrics.regression import MeanAbsoluteError, R2Score
 from typing_extensions import override
 
 from rgc_lightning.devices import send
-from rgc_lightning.finetune.evaluation import OutputsEvaluation, OutputsOutcome
+from rgc_lightning.finetune.evaluation import OutputsOutcome
 from rgc_lightning.finetune.network import head_names
 from rgc_lightning.finetune.objective import Objective, Top
+from rgc_lightning.finetune.outputs_evaluation import OutputsEvaluation
 from rgc_lightning.images.labels import JOINER
+from rgc_lightning.output.charts import scatter
 from rgc_lightning.output.spreadsheet import Cell
+from rgc_lightning.training.intervals import Interval, r2_interval
+
+_MOST_CHARTS, _MOST_DOTS = 6, 500
 
 
 class _R2Score(R2Score):
@@ -48,6 +54,21 @@ class RegressionEvaluation(OutputsEvaluation):
             r2_by_target(predictions, targets).tolist(),
         )
         return sorted(zip(self.class_names, errors, scores, strict=True), key=lambda row: row[2])
+
+    @override
+    def interval(self) -> Interval | None:
+        predictions, targets = OutputsOutcome.stack(self.outcomes)
+        return r2_interval(lambda rows: float(_r2(predictions[rows], targets[rows]).mean()), self.groups)
+
+    @override
+    def page_values(self, pictures: int) -> dict[str, Any]:
+        rows: Any = self._class_rows(*OutputsOutcome.stack(self.outcomes))
+        drawn, scatters = self.outcomes[:: math.ceil(len(self.outcomes) / _MOST_DOTS)], []
+        for name, *_ in rows[:_MOST_CHARTS]:
+            column = self.class_names.index(name)
+            scatters.append(scatter(name, [(each.targets[column], each.predictions[column]) for each in drawn]))
+        targets = [(name, float(error), f"{r2:.3f}") for name, error, r2 in rows]
+        return super().page_values(pictures) | {"targets": targets, "scatters": scatters, "wrong": None}
 
 
 class Regression(Objective):

@@ -10,12 +10,13 @@ from PIL import Image
 
 from rgc_lightning.output.atomic import replacing
 
+_PAGES = jinja2.Environment(loader=jinja2.PackageLoader("rgc_lightning", "."), autoescape=True)
+
 
 def write_page(path: Path, template: str, **values: Any) -> None:
     """Render `template`, a path inside the package, to `path`."""
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("rgc_lightning", "."), autoescape=True)
     with replacing(path) as partial:
-        partial.write_text(pages.get_template(template).render(values), encoding="utf-8", errors="replace")
+        partial.write_text(_PAGES.get_template(template).render(values), encoding="utf-8", errors="replace")
 
 
 def as_base64(image: Image.Image) -> str:

@@ -1,5 +1,6 @@
 """The folder of a run, and the callback that fills it."""
 
+import copy
 import itertools
 import json
 import math
@@ -21,9 +22,10 @@ from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.output.atomic import replacing
 from rgc_lightning.runs.settings import DEFAULT_ROOT
 from rgc_lightning.training.curve import ValidationCurve
+from rgc_lightning.training.evaluation import Evaluation
 from rgc_lightning.training.module import FineTuneModule
 
-BEST, LAST, CONFIG, METRICS = "best.ckpt", "last.ckpt", "config.yaml", "metrics.json"
+BEST, LAST, CONFIG, METRICS, PAGE = "best.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
 
 
 def new_folder(root: Path, command: str) -> Path:
@@ -86,11 +88,15 @@ class RunFolder(Checkpoint):
         curve: The run's validations.
         record: The run's "id" and "settings", which a resume needs; they are stored in each checkpoint.
         checkpoints: Whether to save any.
+
+    Attributes:
+        best: The validation of best.ckpt, as a point of the curve and image by image, if this process saved it.
     """
 
     def __init__(self, path: Path, curve: ValidationCurve, record: dict[str, Any], checkpoints: bool) -> None:
         self.path = path
         self._curve, self._record, self._checkpoints = curve, record, checkpoints
+        self.best: tuple[dict[str, Any], Evaluation | None] | None = None
         self._best = -math.inf
         self._improved = False
         self._saved_at: int | None = None
@@ -126,9 +132,14 @@ class RunFolder(Checkpoint):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:  # a finished run that is trained further outdates its page
+            (self.path / PAGE).unlink(missing_ok=True)
         score = trainer.strategy.broadcast(self._curve.points[-1].get(score_of(pl_module), -math.inf))
         self._improved = score >= self._best
         self._best = max(self._best, score)
+        if self._improved and self._checkpoints:
+            found = (each for each in trainer.callbacks if isinstance(each, Evaluation))  # type: ignore[attr-defined]
+            self.best = self._curve.points[-1], copy.copy(next(found, None))
         self._write_metrics(finished=False)
         if trainer.sanity_checking:
             self._save(trainer)

@@ -1,17 +1,25 @@
-"""What a run tells its user: the progress bar, the evaluation's files and the closing lines."""
+"""What a run tells its user: the progress bar, the evaluation's files, the page and the closing lines."""
 
 import math
+import shlex
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 
+from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
+from rgc_lightning.runs.page import top_suspects, write_report_page
 from rgc_lightning.runs.progress_bar import RunProgressBar
+from rgc_lightning.runs.result import Result, result_of
 from rgc_lightning.runs.settings import nest
+from rgc_lightning.training.module import FineTuneModule
 
 if TYPE_CHECKING:
     from rgc_lightning.runs.run import Run
@@ -37,14 +45,47 @@ def finish(run: "Run", results: Sequence[Mapping[str, float]] | None) -> dict[st
                 logger.experiment.log(run.evaluation.media())
             logger.experiment.finish()
     metrics = folders.read_metrics(run.folder)
-    for name in ("final",) if run.is_solve else ("initial", "final") if run.command == "fit" else ("",):
-        figures = {key: value for key, value in metrics.get(name, metrics).items() if key != "step"}
-        say(f"{name or run.command}: " + ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
+    result = result_of(run, metrics)
+    say("\n" + "\n  ".join([f"{result.name}: {result.score}"] * bool(result.score) + [*result.lines]))
     losses = metrics.get("final", {}).get("val/loss", 0), run.trainer.callback_metrics.get("train/loss", 0)
     if not all(map(math.isfinite, losses)):
         say("Training diverged: the loss is not finite. Lower --model.lr.")
-    say(f"Run folder: {run.folder}")
+    if run.study is None:  # a study has one page for all of its runs
+        _conclude(run, result, metrics.get("curve", []))
     return metrics
+
+
+def _conclude(run: "Run", result: Result, points: list[dict[str, float]]) -> None:
+    commands, page = _next_commands(run), run.folder / folders.PAGE
+    # Resuming a finished run validates nothing, and must not replace its page by one with less on it.
+    if not (run.command == "fit" and run.trainer.ckpt_path and page.exists()):
+        write_report_page(run, result, points, commands)
+    if suspects := top_suspects(run.folder, 3):
+        say("Labels that are likeliest to be wrong (all are in suspects.csv):")
+    for path, label, suggested, probability in suspects:
+        say(f"  {probability:4.0%}  {path!r} is labelled {label!r}, and looks like {suggested!r}")
+    say(f"Run folder: {run.folder}\nReport: {page}")
+    if commands:
+        say("\n  ".join(["Next:", *commands]))
+
+
+def _next_commands(run: "Run") -> list[str]:
+    path = run.folder / folders.BEST if run.command == "fit" else Path(run.trainer.ckpt_path or "")
+    if not path.is_file():
+        return []
+    checkpoint, data, commands = shlex.quote(path.as_posix()), run.datamodule, []
+    has_files = isinstance(data, SplitDataModule)
+    if run.command != "test" and (not has_files or any(each.split == "test" for each in data.listing.samples)):
+        commands.append(f"test --ckpt_path {checkpoint}")
+    if isinstance(run.model, FineTuneModule):
+        commands.append(f"predict --ckpt_path {checkpoint} --data.root NEW_IMAGES")
+    if run.is_solve and has_files:
+        commands.append(f"fit --model.weights {checkpoint} --data.root {shlex.quote(data.root.as_posix())}")
+    elif isinstance(run.model, ImageClassifier):
+        commands.append(f"export --ckpt_path {checkpoint} --output model")
+    # Only the script that defines a class can load its checkpoints.
+    is_script = "__main__" in (type(run.model).__module__, type(data).__module__)
+    return [f"{shlex.join(['python', sys.argv[0]]) if is_script else 'rgc-lightning'} {each}" for each in commands]
 
 
 def _write_evaluation(run: "Run", metrics: dict[str, float]) -> None:

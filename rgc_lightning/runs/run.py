@@ -61,7 +61,7 @@ class Run:
             if given.get(key):
                 given[key] = str(Path(given[key]).expanduser().absolute())
         self.command, self._folder, self._origin = command, folder, Origin(given, command, classes)
-        self._study = study
+        self.study = study
         given = self._origin.apply(given) | {"ckpt_path": None}  # so that config.yaml starts the run afresh
         parser = create_parser(given, classes)
         self.settings = settings_of(parser, parser.parse_object(nest(given)))
@@ -187,7 +187,7 @@ class Run:
         if project := tracking.project_of(self.settings):
             arm = (self.settings["arm"] or self.settings["init"]) if self.command == "fit" else self.command
             labels = {"name": self.folder.name, "group": self.settings["group"], "job_type": self.command}
-            config = nest(self.settings) | {"study": self._study or self.settings.get("data.root"), "arm": arm}
+            config = nest(self.settings) | {"study": self.study or self.settings.get("data.root"), "arm": arm}
             loggers.append(tracking.create_logger(project, self.folder, self.id, config=config, **labels))
         return loggers
 

@@ -12,6 +12,7 @@ from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.images.dataset import DecodedSet
 from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.images.listing import Sample
+from rgc_lightning.training.intervals import Interval
 
 _Outcome = TypeVar("_Outcome")
 
@@ -25,6 +26,8 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         self.class_names: list[str] = []
         self.folder, self.decoding = Path(), Decoding()
         self.copies: dict[str, str | None] = {}
+        self.groups: list[int] = []  # of each outcome
+        self.split: str | None = None
         self._kept: list[Any] = []
 
     @abstractmethod
@@ -47,6 +50,14 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
 
     def figures(self) -> dict[str, float]:
         """Return metrics beyond those that the model logs."""
+        return {}
+
+    def interval(self) -> Interval | None:
+        """Return the 95% interval of the model's score."""
+        return None
+
+    def page_values(self, pictures: int) -> dict[str, Any]:
+        """Return the template of this task's "sections" of report.html, and the values that it reads."""
         return {}
 
     @override
@@ -74,4 +85,5 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
             rows = rows | share
         self.folder, self.unreadable, self.class_names = dataset.folder, dataset.unreadable, names
         self.decoding, self.copies = dataset.decoder.decoding, dataset.copies
+        self.groups, self.split = dataset.groups[sorted(rows)].tolist(), dataset.samples[0].split
         self.outcomes = [self._outcome(dataset.samples[index], rows[index]) for index in sorted(rows)]

@@ -5,10 +5,11 @@ import pytest
 from scipy import stats
 
 from rgc_lightning.compare.arms import Trial
-from rgc_lightning.compare.measures import ACCURACY, jackknife
+from rgc_lightning.compare.measures import ACCURACY
 from rgc_lightning.compare.results import ArmRuns, summarise
 from rgc_lightning.compare.study import DEFAULT_SEEDS
 from rgc_lightning.compare.verdict import judge
+from rgc_lightning.training.intervals import jackknife
 
 STUDIES = 400
 ERROR = ACCURACY._replace(noun="error", sign=-1, is_share=False)
@@ -138,4 +139,4 @@ def test_two_runs_that_pass_the_goal_between_the_same_validations_are_not_ranked
 
 def test_the_jackknife_of_a_mean_gives_the_blocks_means():
     values = np.random.default_rng(0).random(50)
-    assert jackknife(np.mean)(values) == pytest.approx(values.reshape(5, 10).mean(0))
+    assert jackknife(np.mean, values) == pytest.approx(values.reshape(5, 10).mean(0))
