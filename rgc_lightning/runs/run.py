@@ -1,5 +1,6 @@
 """One `fit`, `validate` or `test`, from its settings to its folder."""
 
+import copy
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -125,7 +126,7 @@ class Run:
         return self.settings["preset"] == "solve"
 
     def _instantiate(self, parser: ArgumentParser, **model_arguments: Any) -> Namespace:
-        config = parser.parse_object(nest(self.settings))
+        config = parser.parse_object(nest(copy.deepcopy(self.settings)))  # it changes lists in place
         for name, value in (self._origin.model_arguments | model_arguments).items():
             if name != "compile":
                 config.get("model.init_args", config.model)[name] = value
