@@ -56,15 +56,13 @@ def finish(run: "Run", results: Sequence[Mapping[str, float]] | None) -> dict[st
 
 
 def _conclude(run: "Run", result: Result, points: list[dict[str, float]]) -> None:
-    commands, page = _next_commands(run), run.folder / folders.PAGE
-    # Resuming a finished run validates nothing, and must not replace its page by one with less on it.
-    if not (run.command == "fit" and run.trainer.ckpt_path and page.exists()):
-        write_report_page(run, result, points, commands)
+    commands = _next_commands(run)
+    write_report_page(run, result, points, commands)
     if suspects := top_suspects(run.folder, 3):
         say("Labels that are likeliest to be wrong (all are in suspects.csv):")
     for path, label, suggested, probability in suspects:
         say(f"  {probability:4.0%}  {path!r} is labelled {label!r}, and looks like {suggested!r}")
-    say(f"Run folder: {run.folder}\nReport: {page}")
+    say(f"Run folder: {run.folder}\nReport: {run.folder / folders.PAGE}")
     if commands:
         say("\n  ".join(["Next:", *commands]))
 

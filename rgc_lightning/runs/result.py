@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rgc_lightning.runs.folder import BEST, LAST, RunFolder, score_of
+from rgc_lightning.runs.folder import BEST, LAST, METRICS, RunFolder, score_of
 from rgc_lightning.training.checkpoints import read_checkpoint
 from rgc_lightning.training.curve import ValidationCurve
 from rgc_lightning.training.evaluation import Evaluation
@@ -12,8 +12,8 @@ from rgc_lightning.training.evaluation import Evaluation
 if TYPE_CHECKING:
     from rgc_lightning.runs.run import Run
 
-_SHARES = {"acc": "accuracy", "map": "mAP", "map_50": "mAP@0.5", "f1": "F1"}
-_NAMES = _SHARES | {"r2": "R²", "mae": "mean absolute error", "calibration_error": "calibration error"}
+_SHARES = {"acc": "accuracy", "map": "mAP", "map_50": "mAP@0.5"}
+_NAMES = _SHARES | {"r2": "R²"}
 
 
 class Result(NamedTuple):
@@ -65,9 +65,8 @@ def result_of(run: "Run", metrics: dict[str, Any]) -> Result:
 def _result(key: str, metrics: dict[str, float], evaluation: Evaluation | None, which: list[str]) -> Result:
     evaluation = evaluation if evaluation and evaluation.outcomes else None
     prefix = key.partition("/")[0] + "/"
-    others = {name: name.removeprefix(prefix) for name in metrics if name.startswith(prefix) and name != key}
-    figures = [f"{_NAMES.get(metric, metric)} {_format(name, metrics[name])}" for name, metric in others.items()]
-    lines = [f"Other figures: {', '.join(figures)}."] if figures else []
+    figures = [f"{name} {value:.4g}" for name, value in metrics.items() if name.startswith(prefix)]
+    lines = [f"In {METRICS}: {', '.join(figures)}."] if figures else []
     if key not in metrics:
         return Result(lines=(*lines, *which))
     if evaluation:
@@ -96,4 +95,4 @@ def _validation_in(checkpoint: Path) -> dict[str, Any]:
 
 
 def _format(key: str, value: float) -> str:
-    return f"{value:.1%}" if is_share(key) else f"{value:.3f}" if key.endswith("/r2") else f"{value:.4g}"
+    return f"{value:.1%}" if is_share(key) else f"{value:.3f}"

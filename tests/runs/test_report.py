@@ -92,10 +92,6 @@ def test_a_fit_describes_its_best_checkpoint_and_not_its_last_step(capsys):
 
 def test_a_resumed_fit_says_when_it_describes_the_last_checkpoint():
     folder = fit(with_a_wrong_label(), *RUINED)
-    before = (folder / "report.html").read_bytes()
-    run("fit", "--ckpt_path", folder)
-    assert (folder / "report.html").read_bytes() == before
-
     text = Page(run("fit", "--ckpt_path", folder, "--trainer.max_epochs", 2)).text
     assert "Validation accuracy 30.8%" in text
     assert "9 of 13 images are wrong" in text
@@ -116,7 +112,7 @@ def test_suspects_and_the_ranking_are_shown_and_text_stays_text(monkeypatch, cap
     monkeypatch.setattr(report, "finish", finish_with_files)
     page, out = Page(run("solve", "--data.root", root, *SMALL)), capsys.readouterr().out
     assert page.pictures[:4] == paths
-    assert f"labelled {MARKUP} looks like blue (90%)" in page.text
+    assert f"labelled {MARKUP} looks like blue 90% likely to be wrong" in page.text
     assert page.tables[0][1] == [MARKUP, "12,345", "0.9123"]
     assert MARKUP in page.tables[1][0]
     assert not {"i", "script", "link", "a"} & {tag for tag, _ in page.tags}
