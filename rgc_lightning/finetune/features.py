@@ -69,7 +69,7 @@ class Features:
 
         with self._frozen():
             try:
-                for batch in progress(batches, label, unit="batch") if label else batches:
+                for batch in progress(batches, label, unit="batches") if label else batches:
                     pixels = send(dataset.pixels(batch.tolist()), self._model.device)
                     pending.append(self._run(self._model.preprocessing.normalise(pixels)))
                     if len(pending) == _BATCHES_ON_DEVICE:

@@ -58,7 +58,7 @@ class RegressionEvaluation(OutputsEvaluation):
     @override
     def interval(self) -> Interval | None:
         predictions, targets = OutputsOutcome.stack(self.outcomes)
-        return r2_interval(lambda rows: float(_r2(predictions[rows], targets[rows]).mean()), self.groups)
+        return r2_interval(lambda rows: float(r2_by_target(predictions[rows], targets[rows]).mean()), self.groups)
 
     @override
     def page_values(self, pictures: int) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 import csv
 import itertools
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rgc_lightning.finetune.ranking import RANKING
+from rgc_lightning.finetune.solve_only import SUSPECTS
 from rgc_lightning.images.thumbnails import read_thumbnails
 from rgc_lightning.output import charts
 from rgc_lightning.output.pages import as_base64, write_page
@@ -16,7 +19,6 @@ from rgc_lightning.runs.result import Result, is_share, title_of
 if TYPE_CHECKING:
     from rgc_lightning.runs.run import Run
 
-_SUSPECTS, _RANKING = "suspects.csv", "ranking.csv"
 _PICTURES = 18  # in each gallery
 
 
@@ -28,9 +30,10 @@ class Suspect(NamedTuple):
 
 
 def top_suspects(folder: Path, most: int) -> list[Suspect]:
-    header, *rows = _read_csv(folder / _SUSPECTS, most) or [[]]
-    named = (dict(zip(header, row, strict=True)) for row in rows)
-    return [Suspect(row["path"], row["label"], row["suggested"], float(row["probability"])) for row in named]
+    """Return the first rows of suspects.csv that suggest another label than the given one."""
+    doubted = (row for row in _read_csv(folder / SUSPECTS) if row["suggested"] != row["label"])
+    rows = itertools.islice(doubted, most)
+    return [Suspect(row["path"], row["label"], row["suggested"], float(row["probability"])) for row in rows]
 
 
 def write_report_page(run: "Run", result: Result, points: list[dict[str, float]], commands: list[str]) -> None:
@@ -41,6 +44,7 @@ def write_report_page(run: "Run", result: Result, points: list[dict[str, float]]
     facts = [run.settings.get("data.root"), run.settings.get("model.backbone")]
     if preprocessing := getattr(run.model, "preprocessing", None):
         facts.append(f"{preprocessing.size} px")
+    ranking = list(_read_csv(run.folder / RANKING))
     keys = [key for key in (score_of(run.model), "val/loss") if len(points) > 1 and key in points[-1]]
     write_page(
         run.folder / PAGE,
@@ -49,7 +53,8 @@ def write_report_page(run: "Run", result: Result, points: list[dict[str, float]]
         facts=list(filter(None, facts)),
         result=result,
         curves=[_curve(key, points, result.step) for key in keys],
-        ranking=[list(map(_rounded, row)) for row in _read_csv(run.folder / _RANKING)],
+        ranking_columns=[name.replace("_", " ") for row in ranking[:1] for name in row],
+        ranking=[list(map(_rounded, row.values())) for row in ranking],
         suspects=list(zip(suspects, map(as_base64, pictures), strict=True)),
         commands=commands,
         **(result.evaluation.page_values(_PICTURES) if result.evaluation else {}),
@@ -61,12 +66,12 @@ def _curve(key: str, points: list[dict[str, float]], marked_step: int | None) ->
     return charts.curve(title, [(each["step"], scale * each[key]) for each in points if key in each], marked_step)
 
 
-def _read_csv(path: Path, most: int | None = None) -> list[list[str]]:
-    """Return the header and the first rows of a file from `write_csv`, or nothing if there is no file."""
-    if not path.exists():
-        return []
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        return [list(map(unguarded, row)) for row in itertools.islice(csv.reader(file), most and most + 1)]
+def _read_csv(path: Path) -> Iterator[dict[str, str]]:
+    """Yield the rows of a file from `write_csv`, if it exists."""
+    if path.exists():
+        with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+            for row in csv.DictReader(file):
+                yield {column: unguarded(cell) for column, cell in row.items()}
 
 
 def _rounded(cell: str) -> Any:

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 
 from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.finetune.solve_only import SUSPECTS
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.summary import write_copies
 from rgc_lightning.output.console import say
@@ -59,7 +60,9 @@ def _conclude(run: "Run", result: Result, points: list[dict[str, float]]) -> Non
     commands = _next_commands(run)
     write_report_page(run, result, points, commands)
     if suspects := top_suspects(run.folder, 3):
-        say("Labels that are likeliest to be wrong (all are in suspects.csv):")
+        say(f"Labels that are likeliest to be wrong (all are in {SUSPECTS}):")
+    elif (run.folder / SUSPECTS).exists():
+        say(f"No label in {SUSPECTS} looks wrong.")
     for path, label, suggested, probability in suspects:
         say(f"  {probability:4.0%}  {path!r} is labelled {label!r}, and looks like {suggested!r}")
     say(f"Run folder: {run.folder}\nReport: {run.folder / folders.PAGE}")

@@ -105,6 +105,7 @@ def test_suspects_and_the_ranking_are_shown_and_text_stays_text(monkeypatch, cap
 
     def finish_with_files(run, results):
         suspects = [(path, MARKUP, "blue", 0.9 - index / 10) for index, path in enumerate(paths)]
+        suspects.insert(1, ("blue/blue0.png", "blue", "blue", 0.85))  # with nothing else to suggest
         write_csv(run.folder / "suspects.csv", ["path", "label", "suggested", "probability"], suspects)
         write_csv(run.folder / "ranking.csv", ["backbone", "parameters", "accuracy"], [(MARKUP, 12345, 0.912345)])
         return finish(run, results)
@@ -120,6 +121,14 @@ def test_suspects_and_the_ranking_are_shown_and_text_stays_text(monkeypatch, cap
     assert all(source.startswith("data:") for source in sources)
     assert len(sources[0]) > len(sources[3])  # the file that is gone is one grey pixel
     assert [repr(path) in out for path in paths] == [True, True, True, False]
+
+
+def test_a_solve_shows_the_wrong_label_that_it_finds_and_its_ranking(capsys):
+    root = with_a_wrong_label()
+    page = Page(run("solve", "--data.root", root, *SMALL[2:], "--backbones", "test_resnet", "test_convnext"))
+    assert page.pictures[0] == "val/red/really_blue.png"
+    assert "'val/red/really_blue.png' is labelled 'red', and looks like 'blue'" in capsys.readouterr().out
+    assert {row[0] for row in page.tables[0]} == {"backbone", "test_resnet", "test_convnext"}
 
 
 def test_a_run_with_no_validation_images_has_a_page():
