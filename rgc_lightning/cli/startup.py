@@ -16,6 +16,7 @@ _NEEDLESS_WARNINGS = (
     r"Using `DistributedSampler` with the dataloaders",
     r"Be aware that when using `ckpt_path`",
     r".*isinstance\(treespec, LeafSpec\)",
+    r"You have overridden `on_before_batch_transfer`",
     r".*is not supported by the model summary",
 )
 
