@@ -193,8 +193,7 @@ class ImageClassifier(FineTuneModule):
             settings["head_lr_multiplier"] = optimization.backbone_slowdown(name, batch_statistics, steps)
         if rebases and planned_steps(trainer) and not trainer.ckpt_path:
             rebase_norms(trainer, self.network)  # here, because this is the last hook before RGCHeadInit's
-        if is_host(trainer.strategy.root_device) and trainer.precision.startswith("bf16"):
-            networks.unfuse_attention(self.network, self.preprocessing.size)
+        self.choose_attention(trainer.precision)
         decay = optimization.WEIGHT_DECAY[name] if settings["weight_decay"] is None else settings["weight_decay"]
         groups = optimization.layerwise_groups(
             self.network, settings["lr"], decay, settings["layer_decay"], settings["head_lr_multiplier"]
@@ -206,6 +205,11 @@ class ImageClassifier(FineTuneModule):
         network = f"{settings['backbone']} at {self.preprocessing.size} px, {trainer.precision}"
         say(f"{network}{schedule if planned_steps(trainer) else ''}.")
         return scheduled_optimizer(trainer, name, groups, settings["warmup"], trainer.gradient_clip_val)
+
+    def choose_attention(self, precision: str) -> None:
+        """Use the attention that is fastest at this Trainer `precision` on the model's device."""
+        if is_host(self.device) and precision.startswith("bf16"):
+            networks.unfuse_attention(self.network, self.preprocessing.size)
 
     @override
     def train(self, mode: bool = True) -> Self:

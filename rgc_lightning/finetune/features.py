@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
-from rgc_lightning.devices import send
+from rgc_lightning.devices import is_host, send
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.network import head_names
@@ -22,6 +22,7 @@ from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.progress import progress
 
 _BATCHES_ON_DEVICE = 64  # between two waits for it
+_HOST_PIXELS = 2**20  # in a batch; on a CPU, larger ones overflow its caches and take up to 1.7 times as long
 
 
 class Features:
@@ -58,7 +59,10 @@ class Features:
         missing = {digest: index for digest, index in zip(digests, indices, strict=True) if digest not in self.cache}
         if not missing:
             return
-        batches, pending = torch.tensor([*missing.values()]).split(self._data.batch_size), list[Tensor]()
+        size = self._data.batch_size
+        if is_host(self._model.device):
+            size = min(size, max(8, _HOST_PIXELS // self._model.preprocessing.size**2))
+        batches, pending = torch.tensor([*missing.values()]).split(size), list[Tensor]()
         waiting, started = iter(missing), time.perf_counter()
 
         def collect() -> None:

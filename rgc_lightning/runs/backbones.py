@@ -37,6 +37,7 @@ def rank(
         precision: Any = settings["trainer.precision"] or model.best_precision(devices[0])
         plugin = Trainer(**options, precision=precision, logger=False).precision_plugin
         plugin.convert_module(model.to(devices[0]))
+        model.choose_attention(plugin.precision)
         return model, plugin
 
     data.augment = False  # with no Trainer, it cannot tell that nothing trains
