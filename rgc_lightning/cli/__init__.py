@@ -80,7 +80,7 @@ def _compare(command: str, args: Sequence[str], classes: Classes) -> None:
     add("--output", type=Path, help="the study's folder; give it again to continue. Default: a new one")
     add("--seeds", type=int, nargs="+", help="the seeds to run; default: 0 1 2 3 4")
     add("--lrs", type=float, nargs="+", help="learning rates for each arm to try, in place of its three settings")
-    add("--arms", nargs="+", choices=list(ARMS), help="more arms")
+    add("--arms", nargs="+", choices=list(ARMS), help="more arms than rand, rgc and multi_depth")
     words = [part for before, arg in zip(["", *args], args, strict=False) for part in _split_list(before, arg)]
     options, fit_args = parser.parse_known_args(words)
     if command == "demo" and any(arg.startswith("--data.root") for arg in fit_args):

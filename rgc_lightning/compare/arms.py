@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rgc_lightning.runs.settings import PRESETS, Settings
 
 BASELINE = "rand"
-LR, MULTIPLIER = "model.lr", "model.head_lr_multiplier"
+LR, MULTIPLIER, MULTI_DEPTH = "model.lr", "model.head_lr_multiplier", "model.multi_depth"
 
 
 class Arm(NamedTuple):
@@ -17,15 +17,12 @@ class Arm(NamedTuple):
     grid: Sequence[tuple[float, float | None]]
 
 
-# In the validation results of benchmarks/starts, a random head does best at 10 to 100 times a rate that is the default
-# or lower, and RGC at the default rate, or a lower one in short runs.
-_RGC_GRID = ((1, None), (0.25, 2), (0.5, 20))
+# A random head does best at 10 to 100 times a rate that is the default or lower. A solved head does best at the default
+# rate, or at a lower one in short runs.
 ARMS = {
     "rand": Arm("RAND", PRESETS["rand"], ((1, 10), (0.5, 100), (0.25, 30))),
-    "rgc": Arm("RGC", {"init": "rgc"}, _RGC_GRID),
-    "multi_depth": Arm(
-        "RGC (multi-depth)", {"init": "rgc", "model.multi_depth": True}, ((1, None), (0.5, 2), (0.25, 4))
-    ),
+    "rgc": Arm("RGC", {"init": "rgc"}, ((1, None), (0.25, 2), (0.5, 20))),
+    "multi_depth": Arm("RGC (multi-depth)", {"init": "rgc", MULTI_DEPTH: True}, ((1, None), (0.5, 2), (0.25, 4))),
     "paper": Arm("RGC (paper)", PRESETS["paper"], ((1, 1), (0.5, 1), (0.25, 1))),
     "probe": Arm("Linear probe", {"init": "rand", "model.freeze_backbone": True}, ((1, 10), (2, 30), (0.5, 4))),
 }

@@ -12,8 +12,9 @@ from rgc_lightning.runs.folder import new_folder
 from rgc_lightning.runs.settings import DEFAULT_ROOT, Settings
 
 _SETTINGS = {
+    "model.backbone": "mobilenetv3_small_100",
     "data.image_size": 64,
-    "data.batch_size": 25,
+    "data.batch_size": 50,
     "data.min_crop_area": 0.8,
     "trainer.max_epochs": 1,
     "trainer.val_check_interval": 0.5,

@@ -24,8 +24,8 @@ class Measure(NamedTuple):
     curves: dict[str, str]  # the title of each metric that is plotted
     image_scores: ImageScores
     gallery: tuple[str, str]  # the key and the title of the images in W&B
-    arms: tuple[str, ...] = ("rand", "rgc")  # that always run
-    optional_arms: tuple[str, ...] = ()
+    arms: tuple[str, ...] = ("rand", "rgc", "multi_depth")  # that a new study runs
+    optional_arms: tuple[str, ...] = ("probe",)
     sign: int = 1  # -1 if lower is better
     is_share: bool = True  # from 0 to 1, and shown in per cent
 
@@ -39,7 +39,7 @@ ACCURACY = Measure(
     {ImageClassifier.score: "Validation accuracy", "val/loss": "Validation loss"},
     lambda outcomes: [int(each.label == each.predicted) for each in outcomes],
     (WORST_MISTAKES, "Worst mistakes"),
-    optional_arms=("multi_depth", "paper", "probe"),
+    optional_arms=("paper", "probe"),
 )
 MAP = Measure(
     ObjectDetector.score,
@@ -47,6 +47,8 @@ MAP = Measure(
     {ObjectDetector.score: "Validation mAP@0.5", "val/map": "Validation mAP@0.5:0.95"},
     partial(jackknife, lambda outcomes: mean_average_precision([each.result for each in outcomes])["map_50"]),
     (DETECTIONS, "Detections"),
+    arms=("rand", "rgc"),
+    optional_arms=(),
 )
 LABELS_MAP = Measure(
     Multilabel.score,
@@ -54,7 +56,6 @@ LABELS_MAP = Measure(
     {Multilabel.score: "Validation mAP", "val/f1": "Validation F1", "val/loss": "Validation loss"},
     partial(jackknife, map_of),
     ACCURACY.gallery,
-    optional_arms=("multi_depth", "probe"),
 )
 R2 = Measure(
     Regression.score,
@@ -62,7 +63,6 @@ R2 = Measure(
     {Regression.score: "Validation R²", "val/mae": "Validation mean absolute error"},
     partial(jackknife, r2_of),
     ACCURACY.gallery,
-    optional_arms=("multi_depth", "probe"),
     is_share=False,
 )
 MEASURES = {measure.score: measure for measure in (ACCURACY, MAP, LABELS_MAP, R2)}

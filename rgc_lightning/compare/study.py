@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rgc_lightning.callback import RGCHeadInit
-from rgc_lightning.compare.arms import ARMS, LR, MULTIPLIER, Trial, list_trials
+from rgc_lightning.compare.arms import ARMS, LR, MULTI_DEPTH, MULTIPLIER, Trial, list_trials
 from rgc_lightning.compare.dashboard import log_results
 from rgc_lightning.compare.measures import MEASURES
 from rgc_lightning.compare.record import Record
@@ -45,7 +45,7 @@ def compare(
         output: The study's folder. A study that is there is continued, with the arms that it began with.
         seeds: By default those of the study so far, or five from "seed_everything" on.
         lrs: Learning rates for each arm to try, in place of its own three settings.
-        arms: More arms than those that always run.
+        arms: More arms than RAND, RGC and, for a classifier, the multi-depth head.
         **classes: `model_class` and `datamodule_class`, as for `Run`.
     """
     study = _Study(settings, output, arms, classes)
@@ -87,7 +87,7 @@ class _Study:
             record.check(common, folder)
         else:
             record = Record.begin(common, self._warm_up() if given.get(LR) is None else None)
-            record.add_arms(self.measure.arms)
+            record.add_arms(arm for arm in self.measure.arms if arm != "multi_depth" or self._can_add_depths(given))
         record.add_arms(arms)
         self.record, self.group = record, self.settings["group"] or record.id
         self.folder = folder or new_folder(Path(self.settings["trainer.default_root_dir"]), "compare")
@@ -123,11 +123,22 @@ class _Study:
     def _folder_of(self, trial: Trial, seed: int) -> Path:
         return self.folder / "runs" / f"{trial.name}-seed{seed}"
 
-    def _warm_up(self) -> float:
+    def _can_add_depths(self, given: Settings) -> bool:
+        """Return whether the user has left the kind of head open, and a multi-depth head works with their settings."""
+        if MULTI_DEPTH in given or MULTI_DEPTH not in self.settings or given.get("model.gated_hidden"):
+            return False
+        try:
+            self._warm_up("multi_depth")
+        except (TypeError, ValueError) as error:
+            say(f"The study leaves out the multi-depth arm: {error}")
+            return False
+        return True
+
+    def _warm_up(self, arm: str = "rgc") -> float:
         """Take one untimed step, so that no arm pays for loading the kernels. Return the learning rate that it had."""
         quiet = {"trainer.fast_dev_run": True, "trainer.enable_progress_bar": False, "wandb": None}
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            run = Run(self._given | ARMS["rgc"].settings | quiet, folder=Path(folder), **self._classes)
+            run = Run(self._given | ARMS[arm].settings | quiet, folder=Path(folder), **self._classes)
             run.execute()
         self._is_warm = True
         return run.model.hparams["lr"]

@@ -80,7 +80,7 @@ def judge(runs: ArmRuns, baseline: ArmRuns, measure: Measure, images: int) -> Ve
         text += f" {baseline.title} ends no better than it starts, so there is no time to compare."
         return Verdict(runs.arm, lead, low, high, None, None, None, text)
     speed, slowest, fastest = _speed_up(runs, baseline, measure, noise.margins(seeds)[1])
-    goal, interval = f"the final {measure.noun} of the weaker arm", f"(speed-up from {slowest:.2f} to {fastest:.2f})"
+    goal, interval = f"the final {measure.noun} of the weaker arm", f"(speed-up from {slowest:.3g} to {fastest:.3g})"
     if slowest > 1 or fastest < 1:
         pace = f"{speed:.3g} times as fast as" if speed > 1 else f"in {1 / speed:.3g} times the time of"
         text += f" {runs.title} reaches {goal} {pace} {baseline.title} {interval}."

@@ -20,7 +20,8 @@ def create_network(
 ) -> nn.Module:
     def finish(network: nn.Module) -> nn.Module:
         network = network.to(memory_format=torch.channels_last)
-        return MultiDepthClassifier(network, arguments["num_classes"]) if multi_depth else network
+        with torch.random.fork_rng([]):  # one seed gives the same batches and crops with either head
+            return MultiDepthClassifier(network, arguments["num_classes"]) if multi_depth else network
 
     if weights is None:
         return finish(timm.create_model(backbone, pretrained=pretrained, **arguments))

@@ -78,6 +78,12 @@ def test_equal_arms_are_told_apart_in_at_most_one_study_of_twenty(study):
     assert share(lambda verdict: claims_a_lead(verdict) or claims_a_speed(verdict), **study) <= 0.05
 
 
+@pytest.mark.parametrize("lasting", [0.0, 1.0])
+def test_the_two_verdicts_of_a_default_study_together_stay_within_that(lasting):
+    one = share(lambda verdict: claims_a_lead(verdict) or claims_a_speed(verdict), lasting=lasting)
+    assert (len(ACCURACY.arms) - 1) * one <= 0.05
+
+
 @pytest.mark.parametrize("lasting", [0.0, 0.5, 1.0])
 def test_a_lead_of_five_points_on_a_thousand_images_is_found(lasting):
     assert share(lambda verdict: claims_a_lead(verdict) and verdict.lead > 0, lead=0.05, lasting=lasting) >= 0.8

@@ -36,7 +36,7 @@ def test_studies_and_a_resumed_fit_log_online_and_a_workspace_shows_one_study():
     common = f"{shlex.join(SMALL)} --trainer.max_epochs 1 --wandb shared"
     printed, server = run_online(
         f"compare --data.root data {common} --output study --seeds 0 1 --lrs 0.001 100",
-        f"compare --data.root other {common} --output second --seeds 0 --lrs 0.001",
+        f"compare --data.root other {common} --output second --seeds 0 --lrs 0.001 --model.multi_depth false",
         f"fit --data.root other {common}",
         "fit --ckpt_path last --trainer.max_epochs 2",
         "dashboard --wandb shared --study study",
@@ -57,7 +57,7 @@ def test_studies_and_a_resumed_fit_log_online_and_a_workspace_shows_one_study():
     shown = selected(runs, one)
     names = [f"{row['arm']}-lr{float(row['lr']):g}" for row in rows("study/summary.csv")]
     expected = [f"{name}-{end}" for name in names for end in ("seed0", "seed1", "summary")]
-    assert sorted(logged["displayName"] for logged in shown) == expected
+    assert (len(names), sorted(logged["displayName"] for logged in shown)) == (3, sorted(expected))
     for logged in (each for each in shown if each["jobType"] == "fit"):
         curve = metrics(Path("study/runs", logged["displayName"]))["curve"]
         sent = [row for row in logged["history"] if "val/acc" in row]
@@ -74,7 +74,8 @@ def test_studies_and_a_resumed_fit_log_online_and_a_workspace_shows_one_study():
     used = {key for panel in panels_of(one) for name in ("metrics", "mediaKeys") for key in panel.get(name, [])}
     assert "study/verdict" in used
     assert used <= {key for logged in shown for row in logged["history"] for key in row}
-    assert any(rows("study/verdict.csv")[0]["text"] in upload for upload in server["uploads"].values())
+    for verdict in rows("study/verdict.csv"):
+        assert any(verdict["text"] in upload for upload in server["uploads"].values())
 
     # Without a study, every run is shown, and no group spans two studies.
     assert len(selected(runs, every)) == len(runs)

@@ -139,10 +139,10 @@ def test_one_validation_image_or_one_label_is_enough():
 def test_a_study_is_judged_by_the_tasks_score(write, score, noun):
     settings = ["--data.root", write(count=30), *SMALL, "--trainer.max_epochs", "1", "--output", "study"]
     main(["compare", *settings, "--seeds", "0", "1", "--lrs", "0.001"])
-    rand, rgc = rows("study/summary.csv")
+    rand, rgc, multi_depth = rows("study/summary.csv")
     finals = [metrics(folder)["final"][score] for folder in Path("study/runs").glob("rgc*")]
     assert float(rgc[f"final_{score[4:]}"]) == pytest.approx(np.mean(finals), abs=1e-6)
-    assert float(rgc[f"initial_{score[4:]}"]) > float(rand[f"initial_{score[4:]}"])
+    assert min(float(arm[f"initial_{score[4:]}"]) for arm in (rgc, multi_depth)) > float(rand[f"initial_{score[4:]}"])
     assert noun in Path("study/report.html").read_text(encoding="utf-8")
 
 
