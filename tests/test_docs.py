@@ -27,7 +27,7 @@ from tests.scenes import coco_folder, tiny_flags
 from tests.toys import Toy, loader
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # What a block asks for that needs a download or a GPU, and what stands in for it.
 STAND_INS = {
