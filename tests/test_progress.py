@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from rgc_lightning import progress
+from rgc_lightning.finetune import ImageDataModule
 from rgc_lightning.images.listing import visible_files
 from tests.photos import SMALL, main, photos, run, touch
 
@@ -57,3 +58,9 @@ def test_listing_knows_its_share_before_it_knows_the_files(monkeypatch, capsys, 
     touch("data/train/a/1.png", "data/train/b/1.png", "data/val/a/1.png")
     assert len(list(visible_files(tmp_path / "data"))) == 3
     assert sorted({*map(int, re.findall(r"(\d+)%", capsys.readouterr().err))}) == [0, 25, 50, 100]
+
+
+def test_hashing_the_data_has_a_bar(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    ImageDataModule(photos("photos", each=2)).fingerprint()
+    assert "Hashing" in labels_in(terminal.getvalue())

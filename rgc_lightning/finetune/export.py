@@ -66,6 +66,7 @@ def _export_onnx(model: ImageClassifier, path: Path) -> None:
     size = model.preprocessing.size
     say("Converting to ONNX...")
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        warnings.filterwarnings("ignore", "While compiling, we found certain side effects")  # multi-depth hooks
         program = torch.onnx.export(
             torch.nn.Sequential(model.network, model.objective).eval(),
             (torch.zeros(2, 3, size, size),),  # a batch of one would be taken for a constant

@@ -34,6 +34,7 @@ def held_out(folder):
     return {row["path"] for row in rows(folder / "split.csv") if row["split"] == "val"}
 
 
+@pytest.mark.filterwarnings("error:While compiling")
 def test_solve_takes_no_step_and_the_other_commands_take_its_folder():
     folder = solve(gratings("photos"))
     final, network = metrics(folder)["final"], model_of(folder).network
