@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from benchmarks.measuring import data_folder, now, quiet_trainer, race, record
+from benchmarks.clocks import timed
+from benchmarks.measuring import data_folder, quiet_trainer, record
 from benchmarks.stock import StockClassifier, stock_loader
 from rgc_lightning import RGCHeadInit, init_head
 
-SIZE, SMALL, LARGE = 64, 400, 4000
+BACKBONE, SIZE, SMALL, LARGE = "mobilenetv3_small_100", 64, 400, 4000
 COMMAND = [sys.executable, "-m", "rgc_lightning"]
 
 
@@ -34,50 +35,50 @@ def cut_out_cells(bccd, root, count):
         Image.open(path).crop((left, top, left + width, top + height)).save(folder / f"{number}.jpg")
 
 
-def seconds_of(*args, folder=None):
-    """Return the seconds of a whole process."""
-    started = now()
-    subprocess.run([*map(str, args)], check=True, capture_output=True, cwd=folder)
-    return now() - started
+def time_process(case, *args, folder=None, check=True):
+    figures, _ = timed(lambda: subprocess.run([*map(str, args)], check=check, capture_output=True, cwd=folder))
+    record("interfaces", case, **figures)
 
 
 def start_up():
-    timed = "import time, lightning; started = time.perf_counter(); {}; print(time.perf_counter() - started)"
-    for statement in ("import rgc_lightning", "from rgc_lightning import RGCHeadInit"):
-        added = float(subprocess.check_output([sys.executable, "-c", timed.format(statement)]))
-        record("interfaces", f"{statement}, after Lightning", seconds=added)
-    record("interfaces", "import lightning, timm", seconds=seconds_of(sys.executable, "-c", "import lightning, timm"))
-    for args in (["--help"], ["predict", "--help"], ["fit", "--help"]):
-        record("interfaces", " ".join(args), seconds=seconds_of(*COMMAND, *args))
+    time_process("import lightning, timm", sys.executable, "-c", "import lightning, timm")
+    for line in ("--help", "solve --help", "fit --help", "predict --help", "compare --help", "dashboard --help"):
+        time_process(line, *COMMAND, *line.split())
+    time_process("a mistyped flag", *COMMAND, "fit", "--data.rot", "cells", check=False)
 
 
 def commands(folder, count):
-    data = ["--data.root", "cells", "--data.cache_dir", "cache", "--data.image_size", SIZE, "--trainer.max_epochs", 1]
+    data = ["--data.root", "cells", "--data.image_size", SIZE]
+    one = [*data, "--model.backbone", BACKBONE]
+    epoch = [*one, "--data.cache_dir", "fit-cache", "--trainer.max_epochs", 1]
     lines = {
-        "fit": ["fit", *data],
+        "solve": ["solve", *one, "--data.cache_dir", "solve-cache"],
+        "solve again": ["solve", *one, "--data.cache_dir", "solve-cache"],
+        "solve --backbones": ["solve", *data, "--data.cache_dir", "rank-cache", "--backbones", BACKBONE, "resnet18"],
+        "fit": ["fit", *epoch],
         "validate": ["validate", "--ckpt_path", "best"],
         "test": ["test", "--ckpt_path", "best"],
         "predict": ["predict", "--ckpt_path", "best", "--data.root", "cells"],
         "export": ["export", "--ckpt_path", "best", "--output", "timm"],
         "export as ONNX": ["export", "--ckpt_path", "best", "--output", "onnx", "--format", "onnx"],
-        "compare": ["compare", *data, "--seeds", 0],
+        "compare": ["compare", *epoch, "--seeds", 0, "--lrs", 0.001],
     }
     for name, args in lines.items():
-        record("interfaces", f"{name}, {count} images", seconds=seconds_of(*COMMAND, *args, folder=folder))
+        time_process(f"{name}, {count} images", *COMMAND, *args, folder=folder)
 
 
 def in_process(root, count):
-    module = StockClassifier("resnet18", 3, SIZE)
+    module = StockClassifier(BACKBONE, 3, SIZE)
     loader = stock_loader(root, module.model, SIZE, 64, train=True, persistent=False)
     options = {"overwrite": True, "max_samples": None}
-    seconds, _ = race(
-        repeats=1,
-        bare=torch.no_grad(lambda: [module.model(images) for images, _ in loader]),
-        init_head=lambda: init_head(module.model, loader, verbose=False, **options),
-        callback=lambda: quiet_trainer(max_epochs=0, callbacks=[RGCHeadInit(**options)]).fit(module, loader),
-    )
-    for name, value in seconds.items():
-        record("interfaces", f"{name}, {count} images", seconds=value)
+    jobs = {
+        "bare": torch.no_grad(lambda: [module.model(images) for images, _ in loader]),
+        "init_head": lambda: init_head(module.model, loader, verbose=False, **options),
+        "callback": lambda: quiet_trainer(max_epochs=0, callbacks=[RGCHeadInit(**options)]).fit(module, loader),
+    }
+    module.model(next(iter(loader))[0])  # loads the kernels
+    for name, job in jobs.items():
+        record("interfaces", f"{name}, {count} images", **timed(job)[0])
 
 
 def detector_commands(bccd, folder, count):
@@ -98,8 +99,7 @@ def detector_commands(bccd, folder, count):
         "predict": ["--ckpt_path", "best", "--data.root", "scenes/images"],
     }
     for name, args in lines.items():
-        seconds = seconds_of(*COMMAND, name, *args, folder=folder)
-        record("interfaces", f"detector {name}, {count} images", seconds=seconds)
+        time_process(f"detector {name}, {count} images", *COMMAND, name, *args, folder=folder)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The feature pass, the solve and their memory, each beside its peer.
+"""The solve and its memory, beside scikit-learn. OMP_NUM_THREADS sets the threads of both.
 
 python -m benchmarks.solve --data DATA   # DATA holds flowers102/, cifar100/, grocery81/ and rsscn7/
 """
@@ -12,36 +12,46 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
 from torch import nn
 
-from benchmarks.features import DEVICE, PAPER, accuracy_of, features_of, head_from
-from benchmarks.measuring import now, peak_megabytes, quiet_trainer, race, record
+from benchmarks.clocks import timed
+from benchmarks.features import PAPER, accuracy_of, features_of, head_from
+from benchmarks.measuring import now, peak_megabytes, race, record
 from benchmarks.splits import images_of
-from benchmarks.stock import StockClassifier, stock_loader
-from rgc_lightning import RGCHeadInit, init_head
+from rgc_lightning import init_head
 from rgc_lightning.finetune import ImageDataModule
+
+# The data set, the image size, the backbone and the number of rows.
+LDA_CASES = (
+    ("flowers102", 128, "resnet18", 1020),
+    ("cifar100", 64, "efficientnet_b0", 6000),
+    ("cifar100", 64, "resnet50", 8000),
+)
 
 
 def against_lda(data):
     """Features to head, statistics and tuning included, against scikit-learn's fastest shrinkage LDA."""
-    for name, size in (("flowers102", 128), ("cifar100", 64)):
+    for name, size, backbone, count in LDA_CASES:
         images = ImageDataModule(data / name, size, augment=False)
-        for backbone in ("resnet18", "resnet50"):
-            (rows, labels), (unseen, truth) = (features_of(backbone, images.dataset(s)) for s in ("train", "val"))
-            problem = list(zip(rows.split(64), labels.split(64), strict=True)), rows.shape[1], images.num_classes
-            lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
-            seconds, heads = race(
-                repeats=2,
-                default=lambda: head_from(*problem, {}),
-                paper=lambda: head_from(*problem, PAPER),
-                lda=lambda: lda.fit(rows.numpy(), labels.numpy()),
+        (rows, labels), (unseen, truth) = (features_of(backbone, images.dataset(s)) for s in ("train", "val"))
+        chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]
+        rows, labels = rows[chosen], labels[chosen]
+        problem = list(zip(rows.split(64), labels.split(64), strict=True)), rows.shape[1], images.num_classes
+        lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
+        jobs = {
+            "default": lambda: head_from(*problem, {}),
+            "paper": lambda: head_from(*problem, PAPER),
+            "lda": lambda: lda.fit(rows.numpy(), labels.numpy()),
+        }
+        figures = {}
+        for arm, job in jobs.items():
+            times, heads = zip(*(timed(job) for _ in range(2)), strict=True)
+            figures |= {f"{arm}_{clock}": min(each[clock] for each in times) for clock in times[0]}
+            accuracy = (
+                lda.score(unseen.numpy(), truth.numpy()) if arm == "lda" else accuracy_of(heads[0], unseen, truth)
             )
-            accuracies = {f"{arm}_accuracy": accuracy_of(heads[arm], unseen, truth) for arm in ("default", "paper")}
-            record(
-                "solve",
-                f"{name}, {len(rows)} rows, width {rows.shape[1]}",
-                **{f"{arm}_seconds": value for arm, value in seconds.items()},
-                **accuracies,
-                lda_accuracy=lda.score(unseen.numpy(), truth.numpy()),
-            )
+            figures[f"{arm}_accuracy"] = accuracy
+        record(
+            "solve", f"{name}, {len(rows)} rows, width {rows.shape[1]}, {torch.get_num_threads()} threads", **figures
+        )
 
 
 def against_logistic_regression(data):
@@ -62,27 +72,6 @@ def against_logistic_regression(data):
             logistic_accuracy=accuracy_of(heads["logistic"], unseen, truth),
             peer_accuracy=float((peer.predict(unseen.numpy()) == truth.numpy()).mean()),
         )
-
-
-def against_a_bare_loop(data):
-    """The whole of `init_head` and of the callback, solve included, against a forward loop in the same mode."""
-    for name, size, batch_size in (("flowers102", 224, 32), ("cifar100", 64, 64)):
-        module = StockClassifier("resnet18", 102, size).to(DEVICE)
-        loader = stock_loader(data / name / "train", module.model, size, batch_size, train=True, persistent=False)
-
-        @torch.no_grad()
-        def bare(module=module, loader=loader):
-            for images, _ in loader:
-                module.model(images.to(DEVICE))
-
-        def callback(module=module, loader=loader):
-            quiet_trainer(max_epochs=0, callbacks=[solver := RGCHeadInit(overwrite=True)]).fit(module, loader)
-            module.to(DEVICE)
-            return solver.report
-
-        plain = lambda: init_head(module.model, loader, overwrite=True, verbose=False)  # noqa: E731
-        seconds, _ = race(repeats=2, bare=bare, init_head=plain, callback=callback)
-        record("solve", f"pass, {name}, resnet18, {size} px", **{f"{k}_seconds": v for k, v in seconds.items()})
 
 
 def peak_after(rows):
@@ -111,10 +100,7 @@ def imagenet_size(_):
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part
-        for part in (memory, against_lda, against_logistic_regression, against_a_bare_loop, imagenet_size)
-    }
+    parts = {part.__name__: part for part in (memory, against_lda, against_logistic_regression, imagenet_size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

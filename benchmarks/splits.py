@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rgc_lightning.finetune import ImageDataModule
 
-DATASETS = ("flowers102", "grocery81", "cifar100", "rsscn7")
 VAL_FRACTION = 0.15
 
 

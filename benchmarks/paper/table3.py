@@ -7,10 +7,13 @@ import lightning as L
 
 from benchmarks.measuring import data_folder, record
 from benchmarks.splits import images_of
-from benchmarks.starts.trials import STARTS
 from benchmarks.training import score, trainer_for
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.runs.settings import PRESETS, nest
+
+# The head's multiplier, and the callback's options if there is a callback.
+STARTS = {"rgc": (None, {}), "paper": (1, nest(PRESETS["paper"])["rgc"]), "rand10": (10, None)}
 
 
 def accuracy_after(images, start, epochs):
@@ -24,5 +27,5 @@ def accuracy_after(images, start, epochs):
 
 if __name__ == "__main__":
     images = images_of(data_folder(__doc__), "flowers102", 160)
-    for start in ("rgc", "paper", "rand10"):
+    for start in STARTS:
         record("paper", f"table 3, {start}", **{f"epoch_{n}": accuracy_after(images, start, n) for n in (0, 10)})
