@@ -19,6 +19,12 @@ from rgc_lightning.runs.settings import SECTIONS, Settings, flatten
 from rgc_lightning.training.checkpoints import FORMAT_VERSION
 
 _INCIDENTAL = {"root", "images", "cache_dir", "cache_gb", "enable_progress_bar", "default_root_dir", "logger"}
+# Release 0.1 solved a detector's classification layer alone. DETR's box layer is never solved.
+_CLASS_LAYERS = {
+    "faster_rcnn": "network.roi_heads.box_predictor.cls_score",
+    "fcos": "network.head.classification_head.cls_logits",
+    "retinanet": "network.head.classification_head.cls_logits",
+}
 
 
 @dataclass
@@ -85,10 +91,11 @@ def _migrate_legacy(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
     names = (re.fullmatch(r"([a-z]+)(?:-lr(.+))?-seed-?\d+", path.name) for path in sorted(folder.glob("runs/*")))
     runs = [name.groups() for name in names if name]
     settings = {key: value for key, value in _essentials(flatten(saved)).items() if key != MULTIPLIER}
+    solved = {"rgc.head": settings.get("rgc.head") or _CLASS_LAYERS.get(settings.get("model.architecture", ""))}
     arms = {}
     for name, multiplier in {"rand": 10.0, "rgc": None, "paper": 1.0, "probe": 10.0}.items():
         if name in ("rand", "rgc", *(arm for arm, _ in runs)):
-            head = {"init": "model"} if ARMS[name].settings["init"] == "rand" else {}
+            head = {"init": "model"} if ARMS[name].settings["init"] == "rand" else solved
             arms[name] = Arm(ARMS[name].title, ARMS[name].settings | head, [(1, multiplier)])
     return {
         **{"id": saved["id"], "files": saved["files"], "settings": settings, "format_version": 1},

@@ -59,6 +59,16 @@ def test_a_released_study_goes_on_with_its_own_arms(released):
     assert float(rows("study/verdict.csv")[0]["lead_high"]) > 0
 
 
+def test_a_released_study_of_a_detector_goes_on_without_solving_its_boxes(capsys):
+    shutil.unpack_archive(Path(__file__).with_name("format_1_detector_study.zip"))
+    before = metrics(Path("study/runs/rgc-seed0"))["curve"]
+    shutil.move("study/runs/rgc-seed0", "removed")
+    main(["compare", "--config", "removed/config.yaml", "--data.root", "cells", "--seeds", "0", "--output", "study"])
+    again = metrics(Path("study/runs/rgc-seed0"))["curve"]
+    assert [point["val/map_50"] for point in again] == pytest.approx([each["val/map_50"] for each in before], abs=0.1)
+    assert "cls_logits` for detection" in capsys.readouterr().out
+
+
 def unpack(name):
     """Return the folder of a released run, and that of what it is expected to give."""
     shutil.unpack_archive(Path(__file__).with_name("format_1_detectors_and_gated.zip"))
