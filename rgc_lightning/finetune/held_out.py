@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
 from typing import ClassVar
@@ -35,7 +36,7 @@ class HeldOut(ABC):
         self._outputs = held_out_predictions(features, self._regressed(), groups).double()
 
     @abstractmethod
-    def score(self, rows: Tensor) -> float:
+    def score(self, rows: Sequence[int]) -> float:
         """Return the task's metric over the images at `rows`. Higher is better."""
 
     def suspects(self) -> list[tuple[int, str, float]]:
@@ -61,8 +62,8 @@ class _Classes(HeldOut):
     score_name = "accuracy"
 
     @override
-    def score(self, rows: Tensor) -> float:
-        return float((self._outputs.argmax(1) == self._targets)[rows].double().mean())
+    def score(self, rows: Sequence[int]) -> float:
+        return float((self._outputs.argmax(1) == self._targets)[list(rows)].double().mean())
 
     @override
     def _doubts(self) -> tuple[Tensor, list[str]]:
@@ -86,8 +87,8 @@ class _Labels(HeldOut):
     score_name = "map"
 
     @override
-    def score(self, rows: Tensor) -> float:
-        return float(mean_average_precision(self._logits[rows].sigmoid(), self._targets[rows].long()))
+    def score(self, rows: Sequence[int]) -> float:
+        return float(mean_average_precision(self._logits[list(rows)].sigmoid(), self._targets[list(rows)].long()))
 
     @override
     def _doubts(self) -> tuple[Tensor, list[str]]:
@@ -110,8 +111,8 @@ class _Numbers(HeldOut):
     _WRONG_SHARE, _WIDENING = 0.05, 5
 
     @override
-    def score(self, rows: Tensor) -> float:
-        return float(r2_by_target(self._outputs[rows], self._standardised[rows]).mean())
+    def score(self, rows: Sequence[int]) -> float:
+        return float(r2_by_target(self._outputs[list(rows)], self._standardised[list(rows)]).mean())
 
     @override
     def _doubts(self) -> tuple[Tensor, list[str]]:

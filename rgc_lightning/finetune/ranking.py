@@ -1,5 +1,6 @@
 """Rank backbones by leave-one-out on the training images, and drop the clear losers early."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from rgc_lightning.images.listing import Task
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
+from rgc_lightning.training.intervals import jackknife
 
 RANKING = "ranking.csv"
 # All under Apache-2.0.
@@ -48,7 +50,7 @@ class Candidate:
     backbone: str
     images: int = 0
     score: float | None = None
-    replicates: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the score without each block of groups
+    pseudo_values: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the jackknife's
     images_per_second: float | None = None  # None if all features came from the cache
     parameters: int | None = None
     licence: str | None = None
@@ -76,7 +78,7 @@ def write_ranking(folder: Path, candidates: list[Candidate], task: Task) -> None
         (
             each.backbone,
             each.score,
-            _standard_error(each.replicates) if each.images else None,
+            _standard_error(each.pseudo_values) if each.images else None,
             *(each.images, each.images_per_second, each.parameters, each.licence, each.note),
         )
         for each in candidates
@@ -117,9 +119,8 @@ def _score(candidate: Candidate, model: Any, source: Features, data: ImageDataMo
         rows = Rows(features, targets, torch.ones_like(targets, dtype=torch.float32), groups)
         features = features * choose_scales(rows, list(network.depths.values()))
     held_out = HELD_OUT[data.task](features, targets, groups, data.class_names)
-    blocks = groups.unique(return_inverse=True)[1] % _BLOCKS
-    candidate.images, candidate.score = len(indices), held_out.score(blocks >= 0)
-    candidate.replicates = np.array([held_out.score(blocks != block) for block in blocks.unique()])
+    candidate.images, candidate.score = len(indices), held_out.score(range(len(indices)))
+    candidate.pseudo_values = np.array(jackknife(held_out.score, range(len(indices)), groups.tolist(), _BLOCKS))
     candidate.images_per_second = round(source.computed / source.seconds, 1) if source.computed else None
     backbone = getattr(network, "backbone", network)
     head = head_parameters(network)
@@ -127,7 +128,7 @@ def _score(candidate: Candidate, model: Any, source: Features, data: ImageDataMo
     candidate.licence = backbone.pretrained_cfg.get("license")
     say(
         f"{candidate.backbone}: leave-one-out {held_out.score_name} {candidate.score:.3f} "
-        f"± {_standard_error(candidate.replicates):.3f} on {len(indices):,} images."
+        f"± {_standard_error(candidate.pseudo_values):.3f} on {len(indices):,} images."
     )
 
 
@@ -142,11 +143,11 @@ def _even_order(dataset: ImageSet) -> list[int]:
 
 def _is_clear_loser(candidate: Candidate, leader: Candidate) -> bool:
     gap = (leader.score or 0) - (candidate.score or 0)
-    return gap > _MARGIN + 2 * _standard_error(leader.replicates - candidate.replicates)
+    return gap > _MARGIN + 2 * _standard_error(leader.pseudo_values - candidate.pseudo_values)
 
 
-def _standard_error(replicates: np.ndarray) -> float:
-    return float(np.sqrt((len(replicates) - 1) * replicates.var()))
+def _standard_error(pseudo_values: np.ndarray) -> float:
+    return float(pseudo_values.std(ddof=1) / np.sqrt(len(pseudo_values))) if len(pseudo_values) > 1 else math.inf
 
 
 def _skip(candidate: Candidate, error: Exception) -> None:

@@ -16,9 +16,11 @@ Metric = Callable[[Sequence[Any]], float]
 _QUANTILE, _BLOCKS, _FEWEST_GROUPS = 0.975, 10, 5
 
 
-def jackknife(metric: Metric, items: Sequence[Any], groups: Sequence[int] | None = None) -> list[float]:
-    """Return the jackknife's pseudo-values of `metric`, for up to ten blocks of `items` that hold whole groups."""
-    places = np.unique(np.arange(len(items)) if groups is None else groups, return_inverse=True)[1] % _BLOCKS
+def jackknife(
+    metric: Metric, items: Sequence[Any], groups: Sequence[int] | None = None, most: int = _BLOCKS
+) -> list[float]:
+    """Return the jackknife's pseudo-values of `metric`, for up to `most` blocks of `items` that hold whole groups."""
+    places = np.unique(np.arange(len(items)) if groups is None else groups, return_inverse=True)[1] % most
     blocks, whole = len(set(places)), metric(items)
     rests = ([items[index] for index in np.flatnonzero(places != block).tolist()] for block in range(blocks))
     return [blocks * whole - (blocks - 1) * metric(rest) for rest in rests if rest]

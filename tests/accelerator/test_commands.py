@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rgc_lightning.finetune import ImageClassifier
-from tests.photos import COLOURS, fit, main, metrics, photos, rows, run
+from tests.photos import COLOURS, SMALL, fit, main, metrics, photos, rows, run
 
 
 @pytest.fixture
@@ -46,3 +46,12 @@ def test_predict_runs_on_the_device_that_is_named(on_device, device, monkeypatch
     monkeypatch.setattr(ImageClassifier, "forward", lambda self, x: used.add(x.device.type) or forward(self, x))
     main(["predict", "--ckpt_path", "best", "--data.root", "data", *on_device, "--trainer.devices", "1"])
     assert used == {device.type}
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_solve_ranks_backbones_and_finds_a_wrong_label(on_device, precision):
+    (photos("data") / "red/red0.png").rename("data/blue/red0.png")
+    flags = *SMALL, *on_device, "--trainer.precision", precision, "--backbones", "test_resnet", "test_convnext"
+    folder = run("solve", "--data.root", "data", *flags)
+    assert all(float(row["accuracy"]) > 0.8 for row in rows(folder / "ranking.csv"))
+    assert rows(folder / "suspects.csv")[0]["path"] == "blue/red0.png"

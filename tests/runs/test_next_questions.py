@@ -1,6 +1,9 @@
 """What `solve` answers beside the head: which backbone, which labels are wrong, and what to do with more photos."""
 
+import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -245,3 +248,25 @@ def test_solve_keeps_a_class_that_the_new_data_lacks_but_not_one_that_was_rename
     assert metrics(run("test", "--ckpt_path", grown, "--data.root", gratings("all", seed=2), *QUIET))["test/acc"] > 0.85
     Path("photos/a").rename("photos/z")
     assert model_of(run("solve", "--data.root", "photos", *weights, *QUIET)).class_names == list("bcz")
+
+
+def test_two_ranks_share_the_pass_and_find_the_same_suspects():
+    relabel(gratings("photos"), ["ab"])
+    command = [
+        sys.executable,
+        "-m",
+        "rgc_lightning",
+        "solve",
+        "--data.root",
+        "photos",
+        *SMALL,
+        "--trainer.devices",
+        "2",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(Path(features.__file__).parents[2])}
+    subprocess.run([*command, "--data.cache_dir", "shared"], check=True, timeout=600, env=environment)
+    (together,) = Path("runs").iterdir()
+    alone = solve("photos")
+    assert rows(together / "suspects.csv")[0]["path"] == rows(alone / "suspects.csv")[0]["path"]
+    assert len(rows(together / "suspects.csv")) == 48
+    assert len(list(Path("shared").glob("*.features"))) == 1
