@@ -50,10 +50,10 @@ class Features:
 
     def of(self, dataset: ImageSet, indices: Sequence[int]) -> Tensor:
         """Return the features [N, D] of the images at `indices`, on the CPU."""
-        self.compute(dataset, indices, label=None)
+        self.compute(dataset, indices)
         return torch.from_numpy(self.cache.read(dataset.digests[list(indices)].tolist()))
 
-    def compute(self, dataset: ImageSet, indices: Sequence[int], label: str | None = "Features") -> None:
+    def compute(self, dataset: ImageSet, indices: Sequence[int], label: str | None = None) -> None:
         """Run the backbone on those images that the cache lacks, under a progress bar if there is a `label`."""
         digests = dataset.digests[list(indices)].tolist()
         missing = {digest: index for digest, index in zip(digests, indices, strict=True) if digest not in self.cache}

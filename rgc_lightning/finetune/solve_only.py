@@ -44,6 +44,7 @@ class SolveOnly(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]
         network, train, val = pl_module.network, data.dataset("train"), data.dataset("val")
+        self._label = "Features" if trainer.progress_bar_callback else None
         self._ranks = Ranks(trainer.world_size > 1, pl_module.device)
         self._features = features = Features(pl_module, data, [train, val], trainer.precision_plugin)
         if trainer.is_global_zero:
@@ -92,7 +93,9 @@ class SolveOnly(Callback):
         digests = dataset.digests.tolist()
         order.sort(key=lambda index: digests[index] not in self._features.cache)
         chosen = sorted(order[: self._counts[dataset]])
-        self._ranks.each(lambda: self._features.compute(dataset, chosen[self._ranks.index :: self._ranks.size]))
+        self._ranks.each(
+            lambda: self._features.compute(dataset, chosen[self._ranks.index :: self._ranks.size], self._label)
+        )
         self._share()
         return chosen
 

@@ -188,6 +188,8 @@ def test_backbones_are_ranked_on_one_decoding_and_the_best_is_kept(seen, monkeyp
 
 def test_a_clear_loser_is_dropped_on_a_part_of_the_data(seen, monkeypatch):
     monkeypatch.setattr(ranking, "_FEWEST_IMAGES", 40)
+    embed = timm.layers.PatchEmbed.forward
+    monkeypatch.setattr(timm.layers.PatchEmbed, "forward", lambda self, images: embed(self, 0 * images))  # a blind ViT
     best, loser = rows(solve(gratings("photos", each=30), "--backbones", "test_vit", "test_resnet") / "ranking.csv")
     assert (best["images"], loser["images"], seen["test_vit"] < 50) == ("96", "40", True)
     assert loser["note"].startswith("dropped")
