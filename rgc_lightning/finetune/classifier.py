@@ -23,7 +23,7 @@ from rgc_lightning.finetune.multilabel import Multilabel
 from rgc_lightning.finetune.objective import Multiclass, Objective
 from rgc_lightning.finetune.regression import Regression
 from rgc_lightning.finetune.solve_again import SolveAgain
-from rgc_lightning.images.listing import Task
+from rgc_lightning.images.listing import Task, examples
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.console import say
@@ -122,7 +122,7 @@ class ImageClassifier(FineTuneModule):
         self.preprocessing = Preprocessing.from_timm(self.meta_model.pretrained_cfg, image_size)
         self._earlier = EarlierRun.find(weights, self.kind)
         if self._earlier:
-            self.provenance = self._earlier.provenance
+            self.provenance, self.decoding = self._earlier.provenance, self._earlier.decoding
             self.preprocessing = self._earlier.preprocessing(self.preprocessing, image_size)
         if count := len(class_names or ()) or num_classes:
             self._build(count)
@@ -144,7 +144,7 @@ class ImageClassifier(FineTuneModule):
             if hasattr(self, "network"):
                 self._build_objective()
         if self._earlier and not hasattr(self, "network") and not self.class_names:
-            self.class_names = self._earlier.classes_for(data.class_names, data.listing)
+            self.class_names = self._earlier.classes_for(data)
             self.absent_classes = tuple(name for name in self.class_names if name not in data.class_names)
             data.configure(self.input_spec())
         if self.hparams["gated_hidden"] and self.task != "multiclass":
@@ -293,7 +293,12 @@ class ImageClassifier(FineTuneModule):
         self.mixing = MixupCutMix(num_classes, settings["mixup"], settings["cutmix"])
         self._build_objective()
         if self._earlier and self.class_names:
-            self._earlier.copy_head(self.network, self.objective, self.class_names, self.task or "multiclass")
+            is_kept = self._earlier.copy_head(self.network, self.objective, self.class_names, self.task or "multiclass")
+            if self.absent_classes and not is_kept:
+                raise ValueError(
+                    f"Only the checkpoint's own head knows {examples(self.absent_classes)}, and this run has another "
+                    "kind. Give --model.multi_depth the checkpoint's value, or add images of those classes."
+                )
         self.train(self.training)
 
     def _build_objective(self) -> None:

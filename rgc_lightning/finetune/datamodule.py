@@ -102,6 +102,10 @@ class ImageDataModule(SplitDataModule[ImageSet]):
         return self.listing.task
 
     @property
+    def asked_task(self) -> Task | Literal["auto"]:
+        return self._options.task
+
+    @property
     def preprocessing(self) -> Preprocessing:
         """The model's, at `image_size`. A plain LightningModule gets that of its timm network, or else ImageNet's."""
         return self._preprocessing(self.decoding)

@@ -19,6 +19,7 @@ from rgc_lightning.finetune.network import head_names
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.images.feature_cache import FeatureCache
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
+from rgc_lightning.output.console import say
 from rgc_lightning.progress import progress
 
 _BATCHES_ON_DEVICE = 64  # between two waits for it
@@ -45,7 +46,8 @@ class Features:
         architecture = backbone.pretrained_cfg["architecture"], model.hparams["backbone_args"], timm.__version__
         inputs = asdict(model.preprocessing), datasets[0].view.key, datasets[0].view.decoding
         arithmetic = precision.precision, model.device.type
-        key = architecture, getattr(network, "depths", None), _digest_of_weights(backbone), inputs, arithmetic
+        parts = [type(part).__qualname__ for part in (model, data, *network.modules())]  # a subclass may swap a layer
+        key = architecture, parts, getattr(network, "depths", None), _digest_of_weights(backbone), inputs, arithmetic
         self.cache = FeatureCache(data.cache_dir, key, torch.cat([each.digests for each in datasets]).numpy())
 
     def of(self, dataset: ImageSet, indices: Sequence[int]) -> Tensor:
@@ -83,7 +85,11 @@ class Features:
         self.seconds += time.perf_counter() - started
 
     def save(self) -> None:
-        self.cache.save(int(self._data.cache_gb * 1e9), self._data.cache_files)
+        try:
+            if not self.cache.save(int(self._data.cache_gb * 1e9), self._data.cache_files) and self._data.cache_gb:
+                say("The features do not fit in the cache, so they are not kept. --data.cache_gb sets its size.")
+        except OSError as error:  # the run must not be lost to it
+            say(f"The features could not be cached: {error}")
 
     def _run(self, images: Tensor) -> Tensor:
         network: Any = self._model.network

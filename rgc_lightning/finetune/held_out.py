@@ -27,31 +27,31 @@ class HeldOut(ABC):
 
     Attributes:
         score_name: The name of `score` in a table.
+        are_judged: Whether other groups say anything about each image [N].
     """
 
     score_name: ClassVar[str]
 
     def __init__(self, features: Tensor, targets: Tensor, groups: Tensor, names: list[str]) -> None:
         self._targets, self._names = targets, names
-        self._are_judged = self._judged(groups)
-        if self._are_judged.any():
+        self.are_judged = self._judged(groups)
+        if self.are_judged.any():
             self._predict(features, groups)
 
     def score(self, rows: Sequence[int]) -> float:
         """Return the task's metric over the images at `rows`. Higher is better."""
-        judged = torch.tensor(rows)[self._are_judged[list(rows)]]
+        judged = torch.tensor(rows)[self.are_judged[list(rows)]]
         return self._score(judged) if len(judged) else 0.0
 
     def suspects(self) -> list[tuple[int, str, float]]:
         """Return each judged image's row, suggested label and probability of a wrong label, likeliest first."""
-        if not self._are_judged.any():
+        if not self.are_judged.any():
             return []
         log_odds, suggested = self._doubts()
         order, chances = log_odds.argsort(descending=True, stable=True), log_odds.sigmoid().tolist()
-        return [(row, suggested[row], chances[row]) for row in order[self._are_judged[order]].tolist()]
+        return [(row, suggested[row], chances[row]) for row in order[self.are_judged[order]].tolist()]
 
     def _judged(self, groups: Tensor) -> Tensor:
-        """Return whether other groups say anything about each image [N]."""
         return (groups != groups[0]).any().expand(len(groups))
 
     @abstractmethod
@@ -76,7 +76,7 @@ class _Classes(HeldOut):
     @override
     def _predict(self, features: Tensor, groups: Tensor) -> None:
         self._present, self._labels, counts = self._targets.unique(return_inverse=True, return_counts=True)
-        judged, log_priors = self._are_judged, counts.double().log()
+        judged, log_priors = self.are_judged, counts.double().log()
         logits = leave_out_classes(features, self._labels, groups, judged)
         scale = calibrate(logits[judged], CrossEntropy(self._labels[judged], log_priors)).scale
         self._logits = scale * logits + log_priors
@@ -91,7 +91,7 @@ class _Classes(HeldOut):
         margins = (self._logits - self._logits.gather(1, given)).scatter_(1, given, -math.inf)
         against = [(factor * margins).logsumexp(1) for factor in _SHARPENINGS]
         suggested = [self._names[index] for index in self._present[self._logits.argmax(1)].tolist()]
-        return _wrong_label_odds(against, len(self._present) - 1, self._are_judged), suggested
+        return _wrong_label_odds(against, len(self._present) - 1, self.are_judged), suggested
 
 
 class _Labels(HeldOut):
@@ -111,7 +111,7 @@ class _Labels(HeldOut):
     def _doubts(self) -> tuple[Tensor, list[str]]:
         """An image is as doubtful as the most doubtful of its labels, present or absent."""
         against = self._logits * (1 - 2 * self._targets)
-        log_odds = _wrong_label_odds([factor * against for factor in _SHARPENINGS], 1, self._are_judged)
+        log_odds = _wrong_label_odds([factor * against for factor in _SHARPENINGS], 1, self.are_judged)
         are_on = (self._logits.sigmoid() >= THRESHOLD).tolist()
         return log_odds.amax(1), [JOINER.join(sorted(compress(self._names, row))) for row in are_on]
 

@@ -30,6 +30,8 @@ def create_network(
 
 def _from_file(backbone: str, path: Path, arguments: dict[str, Any], finish: Callable[[Any], nn.Module]) -> nn.Module:
     """Load through timm, which adapts position embeddings and drops the old head, and check that all else was found."""
+    if path.is_dir():
+        raise IsADirectoryError(f"The weights {path} are a folder. Name a file, such as {path / 'best.ckpt'}.")
     if not path.is_file():
         raise FileNotFoundError(f"The weights file {path} does not exist.")
     # timm loads non-strictly once the head differs. A weight that it left alone is still the one that this seed draws.

@@ -104,6 +104,7 @@ def _race(running: list[Candidate], entered: dict[str, Any], data: ImageDataModu
             return
         for loser in (each for each in running if _is_clear_loser(each, running[0])):
             loser.note = f"dropped, {(running[0].score or 0) - (loser.score or 0):.3f} behind on these images"
+            del entered[loser.backbone], sources[loser.backbone]  # to free its memory
         running = [each for each in running if not each.note]
         size = size * _GROWTH if len(running) > 1 else len(order)  # the winner's features are needed anyway
 
@@ -119,6 +120,8 @@ def _score(candidate: Candidate, model: Any, source: Features, data: ImageDataMo
         rows = Rows(features, targets, torch.ones_like(targets, dtype=torch.float32), groups)
         features = features * choose_scales(rows, list(network.depths.values()))
     held_out = HELD_OUT[data.task](features, targets, groups, data.class_names)
+    if not held_out.are_judged.any():
+        raise ValueError("There are too few images to rank backbones: no class has two, apart from copies and groups.")
     candidate.images, candidate.score = len(indices), held_out.score(range(len(indices)))
     candidate.pseudo_values = np.array(jackknife(held_out.score, range(len(indices)), groups.tolist(), _BLOCKS))
     candidate.images_per_second = round(source.computed / source.seconds, 1) if source.computed else None

@@ -54,6 +54,8 @@ class SolveOnly(Callback):
         read = min(len(train), most if asked == "auto" else asked or len(train))
         self._counts = {train: min(read, most), val: min(len(val), most)}  # of the images whose features are kept
         if head := self._head_of(pl_module, data):
+            if cached := sum(digest in features.cache for each in (train, val) for digest in each.digests.tolist()):
+                say(f"The features of {cached:,} of {len(train) + len(val):,} images are cached.")
             whole = network.forward
             self._undo.enter_context(patched_method(network, "forward", lambda x: (head if x.ndim == 2 else whole)(x)))
             for dataset, wanted in ((train, read), (val, len(val))):
@@ -105,8 +107,6 @@ class SolveOnly(Callback):
 
     def _write_suspects(self, model: ImageClassifier, data: ImageDataModule, chosen: dict[ImageSet, list[int]]) -> None:
         samples = [dataset.samples[index] for dataset, indices in chosen.items() for index in indices]
-        if self._features.computed < len(samples):
-            say(f"The backbone ran on {self._features.computed:,} of {len(samples):,} images; the rest were cached.")
         if len(samples) < sum(map(len, chosen)):
             say(f"{SUSPECTS} covers the {len(samples):,} images that were read.")
         features = torch.cat([self._features.of(*each) for each in chosen.items()])
@@ -116,4 +116,10 @@ class SolveOnly(Callback):
         targets = torch.cat([dataset.targets[indices] for dataset, indices in chosen.items()])
         held_out = HELD_OUT[data.task](features, targets, data.groups_of(samples), model.label_names)
         rows = [(samples[row].path, samples[row].label, label, chance) for row, label, chance in held_out.suspects()]
+        if memorised := data.memorised:
+            rows = [row for row in rows if row[0] not in memorised]
+            say(
+                f"The backbone was fine-tuned on {len(memorised):,} of these images. That flatters the held-out score, "
+                f"and hides wrong labels, so {SUSPECTS} leaves them out. To check them, solve without --model.weights."
+            )
         write_csv(self._folder / SUSPECTS, ["path", "label", "suggested", "probability"], rows)

@@ -160,6 +160,11 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         """The files of the cache that this data module reads from."""
         return [file for _, scan in self._scans.values() for file in scan.files]
 
+    @property
+    def memorised(self) -> frozenset[str]:
+        """The paths whose labels the starting backbone may remember, because an earlier run fine-tuned it on them."""
+        return self._partition.inherited if self._partition.lineage.is_fine_tuned else frozenset()
+
     def groups_of(self, samples: list[Sample]) -> torch.Tensor:
         """Return an id [N] for training and validation `samples`, which copies and rows of one stated group share."""
         return torch.tensor(self._partition.groups_of(samples, np.zeros(0, INFO)), dtype=torch.int64)
@@ -216,7 +221,8 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._partition.provenance(self.decoding).state_dict()
+        has_trained = bool(self.trainer and self.trainer.global_step)
+        return self._partition.provenance(self.decoding, has_trained).state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -330,4 +336,6 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             yield from summary.leaks_into(dataset, self.samples)
         if split == "val" and (count := self._partition.withdrawn):
             yield f"  Validation images that go to training, because the weights were trained on them: {count:,}."
+        if split == "val" and self._is_fitting and self.val_fraction and self._partition.inherited and not len(dataset):
+            yield "  No image is left to validate on, because the weights were trained on them."
         yield from summary.left_out_of(dataset)

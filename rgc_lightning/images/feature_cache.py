@@ -40,19 +40,20 @@ class FeatureCache:
         """Return float32 [N, D]."""
         return np.stack([self._stored[each] if each in self._stored else self.added[each] for each in digests])
 
-    def save(self, limit: int, in_use: Collection[Path]) -> None:
-        """Store the added features if `limit` bytes hold them beside the files `in_use`, and drop older ones for it."""
+    def save(self, limit: int, in_use: Collection[Path]) -> bool:
+        """Store the added features, and drop older ones. Return False if they and the files `in_use` pass `limit`."""
         added, self.added = self.added, {}
         self._stored |= added
         needed, in_use = sum(row.nbytes + 8 for row in added.values()) + 256, {*in_use, *self._files}
         if not added or needed > cache.room_beside(self._folder, limit, in_use):
-            return
+            return not added
         cache.make_room(self._folder, limit - needed, in_use)
         file = self._folder / f"{self._prefix}-{uuid.uuid4().hex[:8]}.features"
         with replacing(file) as partial, partial.open("wb") as output, replacing(file.with_suffix(".info")) as info:
             np.save(output, np.stack(list(added.values())))
             np.array(list(added), np.int64).tofile(info)
         self._files.add(file)
+        return True
 
     def _open(self, file: Path, wanted: np.ndarray) -> None:
         digests = np.fromfile(file.with_suffix(".info"), np.int64)

@@ -12,6 +12,7 @@ import torch
 from rgc_lightning.images.copies import find_copies
 from rgc_lightning.images.decode import INFO, digest_of_file
 from rgc_lightning.images.decoding import Decoding
+from rgc_lightning.images.lineage import Lineage, name_keys
 from rgc_lightning.images.listing import Listing, Sample
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.splits import choose_validation, link, roboflow_source, with_groups, with_validation
@@ -73,8 +74,7 @@ class Partition:
     def samples(self) -> list[Sample]:
         """Every sample with its split. In a split that is made, copies share a group."""
         if self.withdrawn:
-            moved = {self._pool[row].path for row in self._inherited_rows}
-            return [each._replace(split="train") if each.path in moved else each for each in self.expected]
+            return [each._replace(split="train") if each.path in self.inherited else each for each in self.expected]
         if "val" in self.stated or not (self.earlier or (self.group_copies and self.val_fraction)):
             return self.expected
         if self.earlier and not self.is_other_data:
@@ -110,15 +110,37 @@ class Partition:
         originals = {copies[self._rows[each.path]]: each.path for each in self.samples[::-1] if each.split == "train"}
         return found | {each.path: originals[id] for each, id in zip(samples, scored, strict=True) if id in originals}
 
-    def provenance(self, decoding: Decoding) -> Provenance:
-        digests = dict(zip(self._rows, self.digests(self._infos).tolist(), strict=True))
-        made = [] if "val" in self.stated else [sample.path for sample in self.samples if sample.split == "val"]
-        trained = torch.tensor([digests[each.path] for each in self.samples if each.split == "train"], dtype=torch.long)
-        held_out, inherited = {path: digests[path] for path in made}, trained[:0]
-        if self.earlier:  # by today's digests too, since those of format 1 are others
-            present = torch.from_numpy(self.digests(self._infos)[self.earlier.are_inherited(self._earlier_digests)])
-            inherited = torch.cat([self.earlier.inherited, present]).unique()
-        return Provenance(str(self.root), held_out, trained, decoding, self.listing.task, inherited)
+    def provenance(self, decoding: Decoding, is_fine_tuned: bool) -> Provenance:
+        if ("provenance", decoding) not in self.derived:  # every checkpoint asks
+            digests = dict(zip(self._rows, self.digests(self._infos).tolist(), strict=True))
+            made = [] if "val" in self.stated else [sample.path for sample in self.samples if sample.split == "val"]
+            train, task = [each for each in self.samples if each.split == "train"], self.listing.task
+            trained = [digests[each.path] for each in train]
+            known = self.earlier.after if self.earlier else Lineage()
+            lineages = self.lineage, known.with_files(train, trained, task, decoding.legacy)
+            split = {path: digests[path] for path in made}, torch.tensor(trained, dtype=torch.long)
+            self.derived["provenance", decoding] = Provenance(str(self.root), *split, decoding, task, *lineages)
+        found: Provenance = self.derived["provenance", decoding]
+        return found._replace(after=found.after._replace(is_fine_tuned=is_fine_tuned or found.after.is_fine_tuned))
+
+    @property
+    def lineage(self) -> Lineage:
+        """That of the weights which the run starts from."""
+        return self.earlier.before if self.earlier else Lineage()
+
+    @cached_property
+    def inherited(self) -> frozenset[str]:
+        """The paths that the starting weights were trained on, with their copies and groups."""
+        if self.earlier is None or not len(self.lineage.keys):
+            return frozenset()
+        is_inherited = self.lineage.holds(self._infos["digest"])
+        if self.lineage.has_format_1:
+            is_inherited |= self.lineage.holds(self._legacy_digests)
+        if "val" not in self.stated:  # a file that is known by its contents may have been given another's name
+            is_known = np.isin(self._earlier_digests, list(self.earlier.held_out.values()))
+            is_inherited |= self.lineage.holds(name_keys(self._pool)) & ~is_known
+        groups = np.array(self._copies if "val" in self.stated else self._groups, np.int64)
+        return frozenset(self._pool[row].path for row in np.flatnonzero(np.isin(groups, groups[is_inherited])))
 
     @staticmethod
     def digests(infos: np.ndarray) -> np.ndarray:
@@ -148,18 +170,16 @@ class Partition:
     @cached_property
     def _earlier_digests(self) -> np.ndarray:
         """The digests by which the earlier run knew the pool's files."""
-        if self.earlier and self.earlier.is_start and self.earlier.decoding.legacy:
-            return np.array([digest_of_file(self.listing.folder / each.path, True) for each in self._pool], np.int64)
-        return self.digests(self._infos)
+        is_legacy = self.earlier and self.earlier.is_start and self.earlier.decoding.legacy
+        return self._legacy_digests if is_legacy else self.digests(self._infos)
 
     @cached_property
-    def _inherited_rows(self) -> frozenset[int]:
-        """The pool's files that the starting weights were trained on, with their copies and groups."""
-        if self.earlier is None or not len(self.earlier.inherited):
-            return frozenset()
-        groups = np.array(self._copies if "val" in self.stated else self._groups, np.int64)
-        is_inherited = self.earlier.are_inherited(self._earlier_digests)
-        return frozenset(np.flatnonzero(np.isin(groups, groups[is_inherited])).tolist())
+    def _legacy_digests(self) -> np.ndarray:
+        return np.array([digest_of_file(self.listing.folder / each.path, True) for each in self._pool], np.int64)
+
+    @property
+    def _inherited_rows(self) -> set[int]:
+        return {self._rows[path] for path in self.inherited}
 
     @cached_property
     def _copies(self) -> list[int]:
@@ -196,7 +216,7 @@ class Partition:
         """Files that were added since go to training, unless their group is held out or their class is not yet."""
         digests, groups = self._earlier_digests, np.array(self._groups, np.int64)
         pool = with_groups(self._pool, self._groups)
-        is_held = earlier.are_held_out(list(self._rows), digests) & ~earlier.are_inherited(digests)
+        is_held = earlier.are_held_out(list(self._rows), digests) & ~self.lineage.holds(digests)
         is_held |= np.isin(groups, groups[is_held]) & ~earlier.are_trained(digests)
         held_out = {self._pool[row].path for row in np.flatnonzero(is_held)}
         if earlier.is_start:

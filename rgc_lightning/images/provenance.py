@@ -9,6 +9,7 @@ import torch
 
 from rgc_lightning.images import format_1
 from rgc_lightning.images.decoding import Decoding
+from rgc_lightning.images.lineage import Lineage
 from rgc_lightning.images.listing import Task
 
 
@@ -18,15 +19,19 @@ class Provenance(NamedTuple):
     trained: torch.Tensor  # the digests of the training files
     decoding: Decoding
     task: Task
-    inherited: torch.Tensor  # the digests of the files that earlier runs trained its starting weights on
+    before: Lineage  # of the weights that the run started from
+    after: Lineage  # of its own
     is_start: bool = False  # whether a new run starts from its weights; if not, it is resumed or scored
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> Self:
         state = format_1.DATA_STATE | state
         decoding = Decoding(**state["decoding"])
-        trained, inherited = state["trained"].cpu(), state.get("inherited", state["trained"][:0]).cpu()
-        return cls(state["root"], state["held_out"], trained, decoding, state["task"], inherited)
+        trained = state["trained"].cpu()
+        before, after = Lineage(), Lineage(trained[trained >= 0], has_format_1=decoding.legacy, is_fine_tuned=True)
+        if "after" in state:
+            before, after = Lineage.read(state["before"]), Lineage.read(state["after"])
+        return cls(state["root"], state["held_out"], trained, decoding, state["task"], before, after)
 
     @classmethod
     def find(cls, checkpoint: dict[str, Any]) -> Self | None:
@@ -37,12 +42,12 @@ class Provenance(NamedTuple):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(zip(self._fields[:-1], self, strict=False)) | {"decoding": asdict(self.decoding)}
+        parts = {"decoding": asdict(self.decoding), "before": self.before._asdict(), "after": self.after._asdict()}
+        return {name: value for name, value in self._asdict().items() if name != "is_start"} | parts
 
     def as_start(self) -> Self:
         """Return what a new run inherits from this one. It shares no memory with the checkpoint's file."""
-        inherited = torch.cat([self.inherited, self.trained]).unique()
-        return self._replace(trained=self.trained.clone(), inherited=inherited[inherited >= 0], is_start=True)
+        return self._replace(trained=self.trained.clone(), before=self.after, is_start=True)
 
     def without_split(self) -> Self:
         """Keep only which files the weights were trained on."""
@@ -52,10 +57,7 @@ class Provenance(NamedTuple):
         return self[:2] == other[:2] and self.is_start == other.is_start and torch.equal(self.trained, other.trained)
 
     def are_trained(self, digests: np.ndarray) -> np.ndarray:
-        return (np.isin(digests, self.trained.numpy()) & (digests >= 0)) | self.are_inherited(digests)
-
-    def are_inherited(self, digests: np.ndarray) -> np.ndarray:
-        return np.isin(digests, self.inherited.numpy())
+        return self.after.holds(digests)
 
     def are_held_out(self, paths: Sequence[str], digests: np.ndarray) -> np.ndarray:
         """Find the held-out files by their contents, or else by their paths. No trained file is among them."""

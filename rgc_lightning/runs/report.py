@@ -62,7 +62,7 @@ def _conclude(run: "Run", result: Result, points: list[dict[str, float]]) -> Non
     if suspects := top_suspects(run.folder, 3):
         say(f"Labels that are likeliest to be wrong (all are in {SUSPECTS}):")
     elif (run.folder / SUSPECTS).exists():
-        say(f"No label in {SUSPECTS} looks wrong.")
+        say(f"{SUSPECTS} suggests no other label for any image.")
     for path, label, suggested, probability in suspects:
         say(f"  {probability:4.0%}  {path!r} is labelled {label!r}, and looks like {suggested!r}")
     say(f"Run folder: {run.folder}\nReport: {run.folder / folders.PAGE}")

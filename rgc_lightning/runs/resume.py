@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rgc_lightning.finetune import ImageClassifier
+from rgc_lightning.images.table import TABLE_SUFFIXES, read_table
 from rgc_lightning.runs.folder import BEST, LAST, RunFolder, find_checkpoint, read_metrics
 from rgc_lightning.runs.schema import Classes, choose_classes
 from rgc_lightning.runs.settings import SOLVE_BACKBONE, Settings, flatten
@@ -105,8 +107,10 @@ def _to_go_on_from(checkpoint: dict[str, Any], given: Settings, classes: Classes
     arguments, record = checkpoint["hyper_parameters"], checkpoint.get("callbacks", {}).get(RunFolder.__qualname__)
     data = {key: each for key, each in flatten(record["settings"] if record else {}).items() if key.startswith("data.")}
     root = data.get("data.root")
-    if root is None or str(Path(given.get("data.root") or root).expanduser().absolute()) != root:
-        data = {key: each for key, each in data.items() if key in _SPLIT}
+    new_root = Path(given.get("data.root") or root or "").expanduser().absolute()
+    if str(new_root) != root:
+        carried = *_SPLIT, *_columns_in(new_root, {key: data[key] for key in _COLUMNS if data.get(key)})
+        data = {key: each for key, each in data.items() if key in carried}
     settings = {f"model.{name}": arguments[name] for name in _NETWORK if arguments.get(name)} | data
 
     def is_taken(section: str, name: str) -> bool:
@@ -114,3 +118,14 @@ def _to_go_on_from(checkpoint: dict[str, Any], given: Settings, classes: Classes
         return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     return {key: each for key, each in settings.items() if is_taken(*key.split(".")) and key != "data.class_path"}
+
+
+def _columns_in(root: Path, columns: Settings) -> list[str]:
+    """Return the keys of those `columns` that a table of `root` has. Without its groups, a split would leak."""
+    names = {key: {each} if isinstance(each, str) else set(each) for key, each in columns.items()}
+    wanted, header = set[str]().union(*names.values()), set[str]()
+    for path in (root, *root.glob("*"), *root.glob("*/metadata.*")) if wanted else ():
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            with suppress(OSError, ValueError):  # the listing reports it, if it matters
+                header.update(read_table(path, lambda cells: len(wanted.intersection(cells))).header)
+    return [key for key in names if names[key] <= header]

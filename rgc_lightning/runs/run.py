@@ -174,9 +174,9 @@ class Run:
             saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             writer = folders.RunFolder(self.folder, self.curve, {"id": self.id, "settings": nest(self.settings)}, saves)
             start = [self._built.rgc] if solves else [RandomHead()] if self.settings["init"] == "rand" else []
+            if solves and self.is_solve and not getattr(self.model, "absent_classes", ()):  # nothing could be lost
+                self._built.rgc.options = replace(self._built.rgc.options, overwrite=True)
             if solves and self.is_solve and self._is_image_classifier:
-                if self.model.absent_classes:  # the data cannot solve them again
-                    self._built.rgc.options = replace(self._built.rgc.options, overwrite=False)
                 start.insert(0, SolveOnly(self.folder, self._built.rgc.options))
             callbacks = [self.curve, *start, *callbacks, writer]
         else:

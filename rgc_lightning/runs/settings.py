@@ -31,7 +31,6 @@ PRESETS: dict[str, Settings] = {
         "model.multi_depth": True,
         "trainer.max_epochs": 0,
         "rgc.norm_stats": "running",
-        "rgc.overwrite": True,
     },
 }
 

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from PIL import Image
 
-from rgc_lightning.finetune import features, ranking, solve_only
+from rgc_lightning.cli import main
+from rgc_lightning.finetune import ImageClassifier, features, ranking, solve_only
 from rgc_lightning.images.decode import Decoder
 from tests.photos import SMALL, error_of, fit, metrics, photos, rows, run
 from tests.runs.test_solve import QUIET, go_on, held_out, model_of, solve
@@ -272,3 +274,68 @@ def test_two_ranks_share_the_pass_and_find_the_same_suspects():
     assert rows(together / "suspects.csv")[0]["path"] == rows(alone / "suspects.csv")[0]["path"]
     assert len(rows(together / "suspects.csv")) == 48
     assert len(list(Path("shared").glob("*.features"))) == 1
+
+
+def solve_from(folder, root, *args):
+    return run("solve", "--data.root", root, "--model.weights", folder / "best.ckpt", *QUIET, *args)
+
+
+def test_a_class_is_never_lost_to_another_kind_of_head(capsys):
+    plain, week2 = fit(gratings("photos", "abc"), epochs=0), gratings("week2", "bcd", seed=1)
+    flags = "--data.root", week2, "--model.weights", plain / "best.ckpt", *QUIET
+    assert "own head knows 'a'" in error_of(capsys, "solve", *flags)
+    images, kept = torch.randn(4, 3, 32, 32), solve_from(plain, week2, "--model.multi_depth", "false")
+    torch.testing.assert_close(model_of(kept)(images)[:, :3], model_of(plain)(images))
+
+
+def test_each_missing_class_is_judged_by_its_own_images():
+    first = solve(gratings(gratings("photos", "abc", each=20), "d", each=3))
+    shutil.rmtree("photos/d"), Path("photos/a").rename("photos/z")
+    for path in sorted(Path("photos").glob("*/*"))[::5]:
+        path.unlink()
+    assert model_of(solve_from(first, "photos")).class_names == list("bcdz")
+
+
+def test_files_that_were_saved_again_keep_their_side_of_the_split():
+    first = solve(gratings("photos"))
+    for path in Path("photos").glob("*/*"):
+        (target := Path("small", *path.parts[1:]).with_suffix(".jpg")).parent.mkdir(parents=True, exist_ok=True)
+        Image.open(path).resize((30, 30)).save(target)
+    assert {path.replace(".jpg", ".png") for path in held_out(solve_from(first, "small"))} == held_out(first)
+
+
+def test_a_new_table_is_read_by_the_columns_and_task_of_the_old(capsys):
+    for name, seed in (("v1", 0), ("v2", 1)):
+        paths = sorted(Path(gratings(name, seed=seed)).glob("*/*"))
+        lines = [f"{path},wrong,{path.parent.name},{name}-{number % 6}" for number, path in enumerate(paths)]
+        Path(f"{name}.csv").write_text("\n".join(["path,label,fixed,donor", *lines]))
+    columns = "--data.label_column", "fixed", "--data.group_column", "donor"
+    split = rows(solve_from(solve("v1.csv", *columns), "v2.csv") / "split.csv")
+    assert {row["label"] for row in split} == set("abcd")
+    assert len({(row["group"], row["split"]) for row in split}) == 6
+    tags = solve("v1.csv", *columns, "--data.task", "multilabel")
+    assert "--data.task" in error_of(capsys, "solve", "--data.root", "v2.csv", "--model.weights", tags / "best.ckpt")
+
+
+def test_labels_that_the_backbone_was_tuned_on_are_not_called_right(capsys):
+    solved = solve(gratings("photos"))
+    assert len(rows(solve_from(solved, "photos") / "suspects.csv")) == 48
+    tuned = go_on(solved, "photos", "--trainer.max_steps", 2)
+    shutil.copy(tuned / "last.ckpt", tuned / "best.ckpt")
+    again = solve_from(solve_from(tuned, "photos"), "photos")
+    assert {row["path"] for row in rows(again / "suspects.csv")} == held_out(solved)
+    assert "fine-tuned on 40 of these images" in capsys.readouterr().out
+
+
+def test_a_subclass_has_features_of_its_own(seen):
+    class Other(ImageClassifier): ...
+
+    main(["solve", "--data.root", gratings("photos"), *SMALL], model_class=Other)
+    seen.clear(), solve("photos")
+    assert seen["test_resnet"] == 48
+
+
+def test_a_full_disk_does_not_cost_the_solve(monkeypatch, capsys):
+    monkeypatch.setattr("numpy.save", lambda *args: Path("no/such").touch())
+    assert (solve(gratings("photos")) / "report.html").exists()
+    assert "could not be cached" in capsys.readouterr().out

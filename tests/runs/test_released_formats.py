@@ -13,7 +13,8 @@ import yaml
 
 from rgc_lightning.cli import main
 from rgc_lightning.gated_softmax.classifier import GatedSoftmaxClassifier
-from tests.photos import metrics, rows, run
+from tests.photos import SMALL, metrics, rows, run
+from tests.textures import gratings
 
 
 @pytest.fixture
@@ -112,3 +113,13 @@ def test_a_released_gated_softmax_predicts_tests_and_resumes_as_it_did():
     before = torch.tensor(json.loads((expected / "predictions.json").read_text()))
     torch.testing.assert_close(model.predict_step(torch.eye(16)[:4]), before)
     check_test_and_resume(folder, expected, "bars", tolerance=1e-3)
+
+
+def test_no_image_of_a_released_run_is_validated_on_after_a_run_on_others(released):
+    trained = {row["path"] for row in rows(released / "split.csv") if row["split"] == "train"}
+    flags = *SMALL[-6:], "--trainer.max_steps", 1, "--model.weights"
+    between = run("fit", "--data.root", gratings("other"), *flags, released / "last.ckpt")
+    back = run("fit", "--data.root", "photos", "--data.split_seed", 7, *flags, between / "last.ckpt")
+    validated = {row["path"] for row in rows(back / "split.csv") if row["split"] == "val"}
+    assert validated
+    assert validated.isdisjoint(trained)
