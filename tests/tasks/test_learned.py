@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from rgc_lightning import GatedSoftmax, init_head
@@ -144,6 +145,14 @@ def test_old_classes_without_rows_keep_over_half_of_a_joint_fits_accuracy_on_ove
     inputs = (inputs + 1).relu() * (0.2 * torch.randn(6000, 1)).exp()  # as after a ReLU and pooling
     old = trained(nn.Linear(64, 5), inputs[labels < 5], labels[labels < 5])
     init_head(head := grown(old, 10), [(inputs[labels >= 5], labels[labels >= 5])])
-    joint = trained(nn.Linear(64, 10), inputs, labels)
+    joint = LogisticRegression(max_iter=500).fit(inputs, labels)
     for group in (labels < 5, labels >= 5):
-        assert accuracy(head, inputs[group], labels[group]) > 0.5 * accuracy(joint, inputs[group], labels[group])
+        assert accuracy(head, inputs[group], labels[group]) > 0.5 * joint.score(inputs[group], labels[group])
+
+
+def test_with_all_the_data_added_classes_start_nearly_as_well_as_a_joint_logistic_regression():
+    inputs, labels = blobs(3000, 64, classes=10, distance=0.3)
+    init_head(head := grown(trained(nn.Linear(64, 7), inputs[labels < 7], labels[labels < 7]), 10), [(inputs, labels)])
+    joint, (inputs, labels) = LogisticRegression().fit(inputs, labels), blobs(3000, 64, 10, distance=0.3, seed=1)
+    for group in (labels < 7, labels >= 7):
+        assert accuracy(head, inputs[group], labels[group]) > 0.85 * joint.score(inputs[group], labels[group])
