@@ -1,8 +1,8 @@
-"""RAND against RGC for detectors on BCCD: mAP@0.5 before the first step, and against seconds.
+"""RAND against RGC for detectors on chess pieces: mAP@0.5 before the first step, and against CPU seconds.
 
-python -m benchmarks.detection --data DIR [--cells detr ...]
+python -m benchmarks.detection --data DATA [--cells detr ...]
 
-DIR holds bccd, and cifar100 and rsscn7 for the collages. Runs that results/detection.json holds are not repeated.
+DATA holds chess12. Runs that results/detection.json holds are not repeated.
 """
 
 import argparse
@@ -13,20 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lightning as L
-from matplotlib.figure import Figure
 
-from benchmarks.detection_source import pretrain
-from benchmarks.measuring import quiet_trainer, record, recorded
+from benchmarks.measuring import measured, quiet_trainer, recorded
 from rgc_lightning import RGCHeadInit
 from rgc_lightning.compare.arms import ARMS
 from rgc_lightning.detection import DetectionDataModule, ObjectDetector
-from rgc_lightning.training.curve import SECONDS, ValidationCurve
+from rgc_lightning.training.curve import ValidationCurve
 
-PLOT = Path(__file__).parents[1] / "docs/images/detection.png"
-COLOURS = {"rand": "#d55e00", "rgc": "#0072b2"}
+TITLES = {"rand": "RAND", "rgc": "RGC", "classes": "RGC, classes only"}
+CLASS_LAYERS = ("classification_head.cls_logits", "class_labels_classifier")
 BATCH = 2
-SCORED_STEPS = (8, 16, 32, 64, 128, 192, 256)
-SHORT_STEPS, SHORT_PASS = [64], 48  # a run of a quarter of the steps, and the images that RGC reads for it
+LONG, SHORT = (64, 128, 256), (40,)  # the steps that are scored; with the pass, the short run takes about a third
 
 
 class Cell(NamedTuple):
@@ -34,23 +31,12 @@ class Cell(NamedTuple):
     model: dict
     image_size: int
     rates: tuple[float, ...]
-    from_collages: bool = False
 
 
 LIGHT = {"backbone": "resnet18", "fpn_channels": 64}
-PROPOSALS = {
-    **{f"rpn_pre_nms_top_n_{mode}": 300 for mode in ("train", "test")},
-    **{f"rpn_post_nms_top_n_{mode}": 100 for mode in ("train", "test")},
-    "box_batch_size_per_image": 64,
-}
-FASTER_RCNN = {"architecture": "faster_rcnn", **LIGHT, "network_args": PROPOSALS}
-FCOS = {"architecture": "fcos", **LIGHT}
 CELLS = {
-    "detr": Cell("DETR, from COCO", {"architecture": "detr"}, 320, (1e-4, 3e-4)),
-    "faster_rcnn": Cell("Faster R-CNN, from ImageNet", FASTER_RCNN, 256, (3e-4, 1e-3)),
-    "fcos": Cell("FCOS, from ImageNet", FCOS, 256, (3e-4, 1e-3)),
-    "faster_rcnn_collages": Cell("Faster R-CNN, from collages", FASTER_RCNN, 256, (3e-4, 1e-3), True),
-    "fcos_collages": Cell("FCOS, from collages", FCOS, 256, (3e-4, 1e-3), True),
+    "fcos": Cell("FCOS, from ImageNet", {"architecture": "fcos", **LIGHT}, 256, (1e-4, 3e-4)),
+    "detr": Cell("DETR, from COCO", {"architecture": "detr"}, 320, (3e-4,)),
 }
 
 
@@ -65,107 +51,79 @@ class SwappedSplits(DetectionDataModule):
 
 
 class ScoreAt(L.Callback):
+    """Validates at `steps`, and notes the CPU seconds from fit start until each validation, less the earlier ones'."""
+
     def __init__(self, steps):
-        self.steps = steps
+        self.steps, self.seconds = steps, []
+
+    def on_fit_start(self, *args):
+        self._origin = time.process_time()
 
     def on_train_batch_start(self, trainer, *args):
         trainer.val_check_batch = next(step for step in self.steps if step > trainer.global_step)
 
+    def on_validation_start(self, *args):
+        self.seconds.append(round(time.process_time() - self._origin, 2))
 
-def train(data, cell, arm, lr, scored_steps, **rgc):
+    def on_validation_end(self, *args):
+        self._origin = time.process_time() - self.seconds[-1]
+
+
+def train(data, cell, arm, lr, scored_steps, seed=0):
     """Return a run's mAP@0.5 on the test split against steps and seconds, and its last on the validation split."""
-    L.seed_everything(0, verbose=False)
-    steps = scored_steps[-1]
-    model, curve = ObjectDetector(**cell.model, lr=lr, head_lr_multiplier=ARMS[arm].grid[0][1]), ValidationCurve()
-    images = SwappedSplits(data / "bccd", image_size=cell.image_size, batch_size=BATCH)
+    L.seed_everything(seed, verbose=False)
+    images = SwappedSplits(data / "chess12", image_size=cell.image_size, batch_size=BATCH)
+    multiplier = ARMS["rand" if arm == "rand" else "rgc"].grid[0][1]
+    model = ObjectDetector(
+        **cell.model, num_classes=images.num_classes, image_size=cell.image_size, lr=lr, head_lr_multiplier=multiplier
+    )
+    class_layer = next(name for name, _ in model.named_modules() if name.endswith(CLASS_LAYERS))
+    solvers = [] if arm == "rand" else [RGCHeadInit(class_layer if arm == "classes" else None)]
+    clock, curve = ScoreAt(scored_steps), ValidationCurve()
     trainer = quiet_trainer(
-        callbacks=[curve, ScoreAt(scored_steps), *([RGCHeadInit(**rgc)] if arm == "rgc" else [])],
+        callbacks=[clock, curve, *solvers],
         precision="bf16-mixed",
         num_sanity_val_steps=-1,
         check_val_every_n_epoch=None,
-        **({"max_steps": steps} if steps else {"max_epochs": 0}),
+        max_steps=scored_steps[-1],
     )
-    started = time.process_time(), time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit(model, images)
         [validation] = trainer.test(model, images, verbose=False)
-    cpu_share = (time.process_time() - started[0]) / (time.perf_counter() - started[1])  # under 1 on a busy core
-    columns = {"steps": "step", "seconds": SECONDS, "test": "val/map_50"}
-    lists = {name: [round(point[key], 3) for point in curve.points] for name, key in columns.items()}
-    return {"lr": lr, "val": validation["test/map_50"], "cpu_share": cpu_share, **lists}
-
-
-def measured(case, *args, **kwargs):
-    if case not in recorded("detection"):
-        record("detection", case, **train(*args, **kwargs))
-    return recorded("detection")[case]
+    steps, scores = ([round(point[key], 3) for point in curve.points] for key in ("step", "val/map_50"))
+    return {"lr": lr, "val": validation["test/map_50"], "steps": steps, "seconds": clock.seconds, "test": scores}
 
 
 def measure_cell(data, name, cell):
-    """Return each arm's run at its best rate, and a run at that rate with a schedule of a quarter of the steps."""
+    """Print a row for each run. RAND's long run and RGC's short one each choose a rate on the validation split."""
+
+    def best(arm, scored_steps, rates):
+        cases = {f"{name} {arm} {scored_steps[-1]} steps {lr:g}": lr for lr in rates}
+        runs = [
+            measured("detection", case, lambda: train(data, cell, arm, lr, scored_steps)) for case, lr in cases.items()
+        ]
+        run = max(runs, key=lambda run: run["val"])
+        points = zip(run["steps"], run["test"], run["seconds"], strict=True)
+        curve = ", ".join(f"{score:.3f} at step {step:.0f} ({seconds:.0f} s)" for step, score, seconds in points)
+        print(f"| {cell.title} | {TITLES[arm]} | {run['lr']:g} | {curve} |")
+        return [run["lr"]]
+
     if not any(case.startswith(f"{name} ") for case in recorded("detection")):
         train(data, cell, "rand", cell.rates[0], [2])  # or the first run would pay for loading the kernels
-    runs = {}
-    for arm in COLOURS:
-        tried = [measured(f"{name} {arm} {lr:g}", data, cell, arm, lr, SCORED_STEPS) for lr in cell.rates]
-        best = max(tried, key=lambda run: run["val"])
-        short = measured(f"{name} {arm} short", data, cell, arm, best["lr"], SHORT_STEPS, max_samples=SHORT_PASS)
-        runs[arm] = best, short
-    return runs
-
-
-def print_rows(title, runs):
-    target = runs["rand"][0]["test"][-1]
-    for arm, (run, short) in runs.items():
-        reached = next(
-            (f"{at:.0f} s" for at, score in zip(run["seconds"], run["test"], strict=True) if score >= target), "never"
-        )
-        ends = [f"{each['test'][-1]:.3f} in {each['seconds'][-1]:.0f} s" for each in (run, short)]
-        start = f"{ARMS[arm].title} | {run['lr']:g} | {run['test'][0]:.3f}"
-        print(f"| {title} | {start} | {ends[0]} | {reached} | {ends[1]} |")
-
-
-def plot(cells):
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    layout = [["detr", "faster_rcnn", "fcos"], ["legend", "faster_rcnn_collages", "fcos_collages"]]
-    panels = figure.subplot_mosaic(layout, sharey=True)
-    for name, runs in cells.items():
-        axes = panels[name]
-        for arm, (run, short) in runs.items():
-            axes.plot(run["seconds"], run["test"], ".-", color=COLOURS[arm], label=ARMS[arm].title)
-            label = f"{ARMS[arm].title}, end of a run of a quarter of the steps"
-            axes.plot(short["seconds"][-1], short["test"][-1], "D", color=COLOURS[arm], mfc="white", label=label)
-        axes.set(title=CELLS[name].title, xlabel="Seconds, the feature pass included", ylabel="Test mAP@0.5")
-        axes.set(xlim=(0, None), ylim=(0, 1))
-        axes.tick_params(labelleft=True)
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
-    panels["legend"].legend(*panels["detr"].get_legend_handles_labels(), loc="center", frameon=False)
-    panels["legend"].axis("off")
-    figure.savefig(PLOT, dpi=100)
+    best("rand", LONG, cell.rates)
+    rate = best("rgc", SHORT, cell.rates)
+    if name != "detr":  # whose box layer is trained, and whose steps are slow
+        best("rgc", LONG, rate)
+        best("classes", SHORT, rate)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--cells", nargs="+", choices=["start", *CELLS], default=["start", *CELLS])
-    parser.add_argument("--sources", type=Path, default=Path("runs/collages"), help="where their detectors are kept")
+    parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     options = parser.parse_args()
-
-    if "start" in options.cells:
-        for arm in COLOURS:
-            measured(f"start {arm}", options.data, CELLS["detr"], arm, 0.0, [0])
-    cells = {}
-    for name, cell in CELLS.items():
-        if name in options.cells:
-            if cell.from_collages:
-                source = options.sources / f"{name}.ckpt"
-                pretrain(options.data, cell.model, source)
-                cell = cell._replace(model=cell.model | {"weights": str(source)})
-            cells[name] = measure_cell(options.data, name, cell)
-            print_rows(cell.title, cells[name])
-    if cells.keys() == CELLS.keys():
-        plot(cells)
+    for name in options.cells:
+        measure_cell(options.data, name, CELLS[name])
 
 
 if __name__ == "__main__":

@@ -46,6 +46,26 @@ def recorded(benchmark):
     return json.loads(path.read_text()).get(hardware(), {}) if path.exists() else {}
 
 
+def measured(benchmark, case, measure):
+    """Return the figures that are recorded for `case`, from `measure()` if there are none yet."""
+    if case not in recorded(benchmark):
+        record(benchmark, case, **measure())
+    return recorded(benchmark)[case]
+
+
+def climb(ladder, start, score):
+    """Return the value in `ladder` at which `score` stops rising, on the way from `start`."""
+    best = start
+    for values in (ladder[ladder.index(start) + 1 :], ladder[: ladder.index(start)][::-1]):
+        for value in values:
+            if score(value) <= score(best):
+                break
+            best = value
+        if best != start:
+            break
+    return best
+
+
 def data_folder(description):
     """Return the folder of data sets, from the command line."""
     parser = argparse.ArgumentParser(description=description)
