@@ -18,6 +18,9 @@ import lightning as L
 import numpy as np
 import pytest
 import timm
+import torch
+from torch.utils.data import DataLoader
+from transformers import DistilBertConfig
 
 import rgc_lightning
 from rgc_lightning.cli import main
@@ -34,6 +37,8 @@ STAND_INS = {
     'create_model("resnet18", pretrained=True)': 'create_model("test_resnet")',
     '"resnet18"': '"test_resnet", pretrained=False, image_size=32',
     '"faster_rcnn"': '"faster_rcnn", "test_resnet", pretrained=False, fpn_channels=64, image_size=64',
+    '"tu-resnet18"': '"tu-test_resnet", encoder_weights=None',
+    'from_pretrained("distilbert-base-uncased", num_labels=77)': "from_config(tiny_encoder)",
     ".cuda()": "",
     'strategy="fsdp"': "",
 }
@@ -111,6 +116,10 @@ def givens():
     names = {name: getattr(rgc_lightning, name) for name in rgc_lightning.__all__}
     names |= {"timm": timm, "Trainer": functools.partial(L.Trainer, max_epochs=1, accelerator="cpu")}
     names |= {"module": Detecting("fcos"), "detector": detector("fcos"), "loader": batches("fcos")}
+    tokens, masks = torch.randint(8, (64, 4)), torch.randint(11, (8, 1, 1)).expand(-1, 32, 32)
+    names["tiny_encoder"] = DistilBertConfig(vocab_size=8, dim=16, hidden_dim=16, n_layers=1, n_heads=2, num_labels=77)
+    names["tokenized_batches"] = DataLoader([{"input_ids": each, "labels": each[0]} for each in tokens], 32)
+    names["images_and_masks"] = loader(masks[:, None] + torch.randn(8, 3, 32, 32), masks)
     return names | {"model": Toy(), "datamodule": data, "MyModule": Forwarding, "train_loader": loader()}
 
 
