@@ -117,4 +117,6 @@ def _minima(response: Response) -> tuple[Tensor, Tensor, Tensor]:
 
 def _magnitudes(targets: Tensor) -> Tensor:
     """Return a distance for each of `targets` [B, P, K] that is large beside it and beside its output's others."""
-    return targets.abs() + targets.abs().mean((0, 1)) + 2e4 * _SMALLEST
+    typical = targets.abs().mean((0, 1))
+    # Targets of zero, as a constant column's are once it is standardised, have no unit.
+    return targets.abs() + typical.where(typical > 1e3 * _SMALLEST, 1)

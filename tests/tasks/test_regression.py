@@ -104,6 +104,13 @@ def test_a_loss_on_the_outputs_direction_is_refused_by_name(loss, name):
         start(Stepping(lambda m, x, y: loss(m.fc(x), y), fc=nn.Linear(12, 6)), X, X[:, :6])
 
 
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss])
+def test_a_constant_column_is_fitted_beside_the_others(loss):
+    targets = TARGETS * torch.tensor([1, 1, 0]) + 0.5
+    start(module := Stepping(lambda m, x, y: loss(m.fc(x) + 0.5, y), fc=nn.Linear(12, 3)), X, targets, ridge=0.5)
+    assert_is_ridge(module.fc, targets - 0.5, 0.5)
+
+
 def test_one_output_of_whole_numbers_is_no_classifier():
     module = Stepping(lambda m, x, y: F.mse_loss(m.fc(x).squeeze(), y.float()), fc=nn.Linear(12, 1))
     start(module, X, Y, ridge=0.5)
