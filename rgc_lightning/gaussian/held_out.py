@@ -60,9 +60,14 @@ def _coordinates(features: Tensor) -> Tensor:
     """Return `features` centred, at a mean squared length of 1, and in at most `_WIDEST` dimensions."""
     centred = features - features.mean(0)
     centred /= (torch.linalg.vector_norm(centred) / len(centred) ** 0.5).clamp(min=1e-30)
-    if len(centred) <= _WIDEST:
-        return RowSpan(centred).basis_coordinates
-    return RowSpan(centred[torch.linspace(0, len(centred) - 1, _WIDEST).long()]).coordinates(centred)
+    is_basis = torch.zeros(len(centred), dtype=torch.bool)
+    is_basis[torch.linspace(0, len(centred) - 1, min(len(centred), _WIDEST)).round().long()] = True
+    span = RowSpan(centred[is_basis])
+    coordinates = centred.new_empty(len(centred), span.width)
+    coordinates[is_basis] = span.basis_coordinates
+    for rows in (~is_basis).nonzero()[:, 0].split(_WIDEST):
+        coordinates[rows] = span.coordinates(centred[rows])
+    return coordinates
 
 
 def _blocks(groups: Tensor) -> list[Tensor]:

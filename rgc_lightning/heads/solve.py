@@ -77,10 +77,11 @@ class HeadReport:
                 + (head and f" (`{head}`)")
                 for (head, _, score), value in ((key.rpartition("/"), value) for key, value in self.scores.items())
             ]
+            unit = "classes" if self.task != "regression" else "output" if self.classes == 1 else "outputs"
             source = "" if self.images is None else f" of {self.images:,} images"
             line += (
                 f" for {self.task}: {self.rows:,} rows{source}, {self.classes:,} "
-                f"{'outputs' if self.task == 'regression' else 'classes'}, ridge {self.ridge:.3g}, "
+                f"{unit}, ridge {self.ridge:.3g}, "
                 f"scale {self.scale:.3g}, held-out {', '.join(scores) or 'score unknown'}, {self.seconds:.1f} s"
             )
         notes = list(self.notes)
