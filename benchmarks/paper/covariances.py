@@ -42,6 +42,6 @@ if __name__ == "__main__":
     images = images_of(data_folder(__doc__), "rsscn7", 64, batch_size=32)
     for case, pretrained in (("from scratch", False), ("fine-tuned", True)):
         L.seed_everything(0, verbose=False)
-        model = ImageClassifier("resnet18", pretrained=pretrained, lr=1e-3)
+        model = ImageClassifier("resnet18", pretrained=pretrained, lr=1e-3, rebase_bn=False, solve_again=False)
         callbacks = [*([RGCHeadInit()] if pretrained else []), DistanceCurve(case)]
         trainer_for(model, max_steps=STEPS[-1], limit_val_batches=0, callbacks=callbacks).fit(model, images)

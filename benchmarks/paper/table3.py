@@ -19,7 +19,7 @@ STARTS = {"rgc": (None, {}), "paper": (1, nest(PRESETS["paper"])["rgc"]), "rand1
 def accuracy_after(images, start, epochs):
     L.seed_everything(0, verbose=False)
     multiplier, options = STARTS[start]
-    model = ImageClassifier("resnet18", head_lr_multiplier=multiplier)
+    model = ImageClassifier("resnet18", head_lr_multiplier=multiplier, rebase_bn=False, solve_again=False)
     callbacks = [] if options is None else [RGCHeadInit(**options)]
     trainer_for(model, max_epochs=epochs, limit_val_batches=0, callbacks=callbacks).fit(model, images)
     return score(model, images, "test")
