@@ -3,11 +3,13 @@
 `predicted.csv` and `resumed.json` are what that release gave for the run.
 """
 
+import io
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from rgc_lightning.cli import main
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
@@ -17,7 +19,14 @@ from tests.toys import trainer
 
 
 @pytest.fixture
-def released():
+def released(monkeypatch):
+    # Given a path, as by format 1, Pillow 12 scrambles a rotated TIFF. The archive is from a Pillow that does not.
+    open_image = Image.open
+
+    def from_memory(file):
+        return open_image(io.BytesIO(Path(file).read_bytes()) if isinstance(file, str | Path) else file)
+
+    monkeypatch.setattr(Image, "open", from_memory)
     shutil.unpack_archive(Path(__file__).with_name("format_1_data.zip"))
     return next(Path("runs").iterdir())
 
