@@ -81,9 +81,12 @@ if __name__ == "__main__":
     results = json.loads(path.read_text()) if path.exists() else {}
     RESULTS.mkdir(exist_ok=True)
     for module in timm.list_modules():
-        for case, check in ((module, check_plain), (f"{module}, multi-depth", check_multi_depth)):
+        cases = {module: check_plain, f"{module}, multi-depth": check_multi_depth}
+        for case, check in cases.items():
             if case not in results:
-                name = results[module].split(" | ")[0] if module in results else smallest(module)
+                name = next((results[each].split(" | ")[0] for each in cases if each in results), None) or smallest(
+                    module
+                )
                 results[case] = " | ".join([name, *outcome(name, check)])
                 path.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
                 print(results[case], flush=True)
