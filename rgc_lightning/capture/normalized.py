@@ -81,6 +81,9 @@ def normalized_form(name: str, layer: Any, inputs: Tensor, outputs: Tensor) -> t
     scale = (outputs / cosines).nanmedian()
     agree = (outputs - scale * cosines).abs() < 0.02 * scale * (cosines.abs() + cosines.std())
     is_cosine = agree.float().mean() >= 0.95 - 1 / len(weight)
+    # After a LayerNorm all features are of one length, and a plain layer's outputs are nearly cosines too.
+    products = F.linear(inputs.float(), weight).flatten()
+    is_cosine &= (outputs - scale * cosines).abs().median() <= (outputs - products).abs().median()
     return CustomHead, (transposed, float(scale) if is_cosine else None)
 
 

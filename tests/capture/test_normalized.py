@@ -1,6 +1,7 @@
 """Weight-normalised and cosine heads."""
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -70,3 +71,13 @@ def test_a_cosine_head_is_as_good_as_lda_on_unit_features(head, logits):
 def test_a_cosine_head_under_another_loss_is_refused_by_name():
     with pytest.raises(HeadInitError, match="fixed length"):
         init_head(Cosine(), [(X, X[:, :4] + 3)])
+
+
+def test_a_linear_subclass_after_a_layer_norm_is_not_taken_for_a_cosine_head():
+    head = timm.layers.Linear(64, 3)
+    torch.nn.init.zeros_(head.bias)
+    head.weight.data = F.normalize(head.weight.data) * torch.tensor([[0.1], [0.101], [0.099]])
+    model, labels = torch.nn.Sequential(torch.nn.LayerNorm(64, elementwise_affine=False), head), torch.arange(60) % 3
+    features = torch.randn(60, 64) + torch.randn(3, 64)[labels]
+    assert init_head(model, [(features, labels)], overwrite=True).status == "solved"
+    assert model(features).argmax(1).tolist() == labels.tolist()
