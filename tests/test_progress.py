@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rgc_lightning import progress
+from rgc_lightning import console
 from rgc_lightning.finetune import ImageDataModule
 from rgc_lightning.images.listing import visible_files
 from tests.photos import SMALL, main, photos, run, touch
@@ -34,7 +34,7 @@ def test_a_terminal_gets_a_bar_for_every_wait(monkeypatch):
 
 
 def test_a_log_gets_whole_lines_that_count_the_steps_of_all_epochs(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
+    monkeypatch.setattr(console, "LOG_INTERVAL", 0)
     run("fit", "--data.root", photos("photos"), *WITH_BARS, "--trainer.max_epochs", 2)
     out, log = capsys.readouterr()
     assert not {"\r", "\x1b"} & {*out, *log}
@@ -42,19 +42,19 @@ def test_a_log_gets_whole_lines_that_count_the_steps_of_all_epochs(monkeypatch, 
 
 
 def test_a_short_wait_leaves_nothing_in_a_log(capsys):
-    assert list(progress.progress(range(3), "Waiting")) == [0, 1, 2]
+    assert list(console.progress(range(3), "Waiting")) == [0, 1, 2]
     assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("total", [None, 0, 1, float("inf")])
 def test_a_total_may_be_unknown_or_too_low(total, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
-    assert list(progress.progress(iter("abc"), "Waiting", total, "files")) == ["a", "b", "c"]
+    monkeypatch.setattr(console, "LOG_INTERVAL", 0)
+    assert list(console.progress(iter("abc"), "Waiting", total, "files")) == ["a", "b", "c"]
     assert " 3" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_listing_knows_its_share_before_it_knows_the_files(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
+    monkeypatch.setattr(console, "LOG_INTERVAL", 0)
     touch("data/train/a/1.png", "data/train/b/1.png", "data/val/a/1.png")
     assert len(list(visible_files(tmp_path / "data"))) == 3
     assert sorted({*map(int, re.findall(r"(\d+)%", capsys.readouterr().err))}) == [0, 25, 50, 100]

@@ -14,9 +14,9 @@ from rgc_lightning.callback.training import overrides, solve_in_trainer
 from rgc_lightning.capture.layers import named_modules
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, fingerprint, patched_method, training_norms
+from rgc_lightning.console import say
 from rgc_lightning.gaussian.discriminant import Priors
 from rgc_lightning.heads import HeadInitError, HeadReport
-from rgc_lightning.output.console import say
 from rgc_lightning.tasks.task import Calibration, NormStats, OnUnsupported, Options, Solver
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}

@@ -18,8 +18,8 @@ from rgc_lightning.compare.measures import MEASURES
 from rgc_lightning.compare.record import Record
 from rgc_lightning.compare.report import Report
 from rgc_lightning.compare.results import ArmRuns, Curve
+from rgc_lightning.console import say
 from rgc_lightning.images.datamodule import SplitDataModule
-from rgc_lightning.output.console import say
 from rgc_lightning.runs.folder import new_folder, read_metrics, score_of, write_text
 from rgc_lightning.runs.run import Run
 from rgc_lightning.runs.settings import Settings

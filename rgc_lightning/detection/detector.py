@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
+from rgc_lightning.console import say
 from rgc_lightning.detection.data.dataset import Boxes, DetectionBatch
 from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDataModule
 from rgc_lightning.detection.evaluation import DetectorEvaluation
@@ -17,7 +18,6 @@ from rgc_lightning.detection.networks.detr import Detr
 from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
 from rgc_lightning.detection.networks.torchvision import Torchvision
 from rgc_lightning.images.spec import InputSpec
-from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 from rgc_lightning.training.network import batch_norms, best_precision, meta_model

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from typing_extensions import override
 
+from rgc_lightning.console import say
 from rgc_lightning.devices import is_host
 from rgc_lightning.finetune import network as networks
 from rgc_lightning.finetune import optimization
@@ -26,7 +27,6 @@ from rgc_lightning.finetune.solve_again import SolveAgain
 from rgc_lightning.images.listing import Task, examples
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
-from rgc_lightning.output.console import say
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.checkpoints import METADATA_KEY, check_format
 from rgc_lightning.training.ema import RampedAverage

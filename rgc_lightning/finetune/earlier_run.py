@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from rgc_lightning.console import say
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.network import head_names
 from rgc_lightning.finetune.objective import Objective
@@ -17,7 +18,6 @@ from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.output.console import say
 from rgc_lightning.training.checkpoints import METADATA_KEY, kind_of, read_checkpoint
 
 

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from timm.models import save_for_hf
 
+from rgc_lightning.console import say
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.images.decoding import Decoding
-from rgc_lightning.output.console import say
 
 ExportFormat = Literal["timm", "onnx", "both"]
 

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
+from rgc_lightning.console import progress, say
 from rgc_lightning.devices import is_host, send
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.datamodule import ImageDataModule
@@ -19,8 +20,6 @@ from rgc_lightning.finetune.network import head_names
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.images.feature_cache import FeatureCache
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.output.console import say
-from rgc_lightning.progress import progress
 
 _BATCHES_ON_DEVICE = 64  # between two waits for it
 _HOST_PIXELS = 2**20  # in a batch; on a CPU, larger ones overflow its caches and take up to 1.7 times as long

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch.plugins import Precision
 
+from rgc_lightning.console import say
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.features import Features
@@ -21,7 +22,6 @@ from rgc_lightning.gaussian.summary import places_in_class
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.images.listing import Task
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
 from rgc_lightning.training.intervals import jackknife
 

@@ -13,10 +13,10 @@ from typing_extensions import override
 from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.callback.training import solve_in_trainer
 from rgc_lightning.capture.layers import change_with_copies
+from rgc_lightning.console import say
 from rgc_lightning.finetune.network import head_parameters
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.output.console import say
 from rgc_lightning.tasks.multi_depth import most_rows
 from rgc_lightning.tasks.task import RunLength
 from rgc_lightning.training.curve import is_last_step

@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import patched_method
+from rgc_lightning.console import say
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.datamodule import ImageDataModule
 from rgc_lightning.finetune.features import Features
@@ -20,7 +21,6 @@ from rgc_lightning.finetune.held_out import HELD_OUT
 from rgc_lightning.finetune.network import head_names
 from rgc_lightning.images.dataset import ImageSet
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
 from rgc_lightning.tasks.multi_depth import most_rows
 from rgc_lightning.tasks.task import Options

@@ -11,10 +11,10 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.console import say
 from rgc_lightning.devices import is_host
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
 from rgc_lightning.layers.gated_softmax import GatedSoftmax
-from rgc_lightning.output.console import say
 from rgc_lightning.training.optimization import parameter_groups, scheduled_optimizer
 
 OptimizerName = Literal["adamw", "sgd", "lbfgs"]

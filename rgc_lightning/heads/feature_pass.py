@@ -21,10 +21,10 @@ from rgc_lightning.capture.state import (
     pass_modes,
 )
 from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
+from rgc_lightning.console import progress as progress_bar
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.progress import progress as progress_bar
 from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
 from rgc_lightning.tasks.task import Options, Reading, RunLength, Task
 

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rgc_lightning.console import progress
 from rgc_lightning.images.decode import INFO, Decoder
 from rgc_lightning.output.atomic import replacing
-from rgc_lightning.progress import progress
 
 _DECODER_VERSION = 4  # part of every key: raise it when the same file would be stored otherwise
 _ABANDONED_AFTER = 24 * 3600

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import numpy as np
 from PIL import Image
 
-from rgc_lightning.progress import progress
+from rgc_lightning.console import progress
 
 THUMBNAIL = 16
 _EDGES = 2 * THUMBNAIL * (THUMBNAIL - 1)

@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
+from rgc_lightning.console import progress, say
 from rgc_lightning.images import cache, summary
 from rgc_lightning.images.dataset import DecodedSet, Source
 from rgc_lightning.images.decode import INFO, Decoder, Glance, digest_of_file
@@ -24,9 +25,7 @@ from rgc_lightning.images.loaders import evaluation_loader, training_loader
 from rgc_lightning.images.partition import Partition
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.spec import InputSpec
-from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import write_csv
-from rgc_lightning.progress import progress
 from rgc_lightning.ranges import expect
 
 Choice = bool | Literal["auto"]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from rgc_lightning.console import progress
 from rgc_lightning.output.generated import is_generated
-from rgc_lightning.progress import progress
 
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}"

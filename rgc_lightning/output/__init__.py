@@ -1,1 +1,1 @@
-"""What a user reads: the console, CSV files and pages, each file written atomically."""
+"""What a user reads: CSV files and pages, each file written atomically."""

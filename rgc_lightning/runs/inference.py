@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from rgc_lightning.console import say
 from rgc_lightning.detection import ObjectDetector
 from rgc_lightning.detection import predict as detecting
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune import export as exporting
 from rgc_lightning.finetune import predict as classifying
-from rgc_lightning.output.console import say
 from rgc_lightning.runs.folder import BEST, find_checkpoint
 from rgc_lightning.runs.run import devices_of
 from rgc_lightning.training.checkpoints import kind_of, read_checkpoint

@@ -6,8 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from typing_extensions import override
 
-from rgc_lightning.output.console import say
-from rgc_lightning.progress import progress
+from rgc_lightning.console import progress, say
 
 
 class RunProgressBar(ProgressBar):

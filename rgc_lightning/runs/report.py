@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 
+from rgc_lightning.console import say
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune.solve_only import SUSPECTS
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.summary import write_copies
-from rgc_lightning.output.console import say
 from rgc_lightning.runs import folder as folders
 from rgc_lightning.runs.page import top_suspects, write_report_page
 from rgc_lightning.runs.progress_bar import RunProgressBar

@@ -15,11 +15,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from rgc_lightning.callback import RGCHeadInit
+from rgc_lightning.console import say
 from rgc_lightning.finetune import ImageClassifier, ImageDataModule
 from rgc_lightning.finetune.ranking import write_ranking
 from rgc_lightning.finetune.solve_only import SolveOnly
 from rgc_lightning.images.datamodule import SplitDataModule
-from rgc_lightning.output.console import say
 from rgc_lightning.runs import backbones, report, tracking
 from rgc_lightning.runs import folder as folders
 from rgc_lightning.runs.random_head import RandomHead

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from rgc_lightning.output.console import say
+from rgc_lightning.console import say
 from rgc_lightning.runs.settings import DEFAULT_PROJECT, Settings
 
 

@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from rgc_lightning.console import say
 from rgc_lightning.devices import free_memory
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.dataset import DecodedSet
-from rgc_lightning.output.console import say
 
 _SHARE = 0.5  # of the spare memory; the rest is for steps that are larger than the first ones
 _STEPS_TO_PEAK = 2  # the second step is the first to hold both the activations and the optimiser's state

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rgc_lightning.console import progress, say
 from rgc_lightning.devices import send
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.listing import examples, is_image, visible_files
-from rgc_lightning.output.console import say
 from rgc_lightning.output.spreadsheet import Cell, write_csv
-from rgc_lightning.progress import progress
 from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 

@@ -7,8 +7,8 @@ import torch
 import yaml
 
 from rgc_lightning.cli import main
+from rgc_lightning.console import say
 from rgc_lightning.finetune import ImageClassifier
-from rgc_lightning.output.console import say
 from rgc_lightning.runs.run import Run
 from tests.photos import COLOURS, SMALL, error_of, fit, metrics, photos, rows, run
 from tests.scenes import coco_folder

@@ -1,4 +1,4 @@
-"""Progress with the time left: a bar in a terminal or a notebook, and a plain line now and then in a log."""
+"""What rank 0 prints: messages, and progress as a bar in a terminal or as a plain line now and then in a log."""
 
 import math
 import sys
@@ -41,7 +41,18 @@ def progress(
         count = " {n_fmt}/{total_fmt} {unit}," if unit else ""
         layout = "{desc}: {percentage:3.0f}%" + ("|{bar}|" if is_live else ",") + count + " {remaining} left{postfix}"
     options |= {"unit": unit or "", "bar_format": layout, "leave": False, "miniters": 0, "smoothing": 0.05}
-    options["disable"] = options.get("disable") or getattr(rank_zero_only, "rank", 0) != 0
+    options["disable"] = options.get("disable") or not _is_rank_zero()
     if is_live:
         return tqdm.auto.tqdm(items, label, total, dynamic_ncols=True, **options)
     return _Lines(items, label, total, mininterval=LOG_INTERVAL / 100, **options)
+
+
+def say(message: str) -> None:
+    """Print `message` once over all ranks, above any progress bar."""
+    if _is_rank_zero():
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # on Windows, a redirected stdout is cp1252
+        tqdm.auto.tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _is_rank_zero() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
