@@ -143,7 +143,7 @@ def draw(cells):
             axes.plot(*pairs, style, color=colour, markersize=4, label=label if place == 1 else None)
         axes.axhline(entries["stock, 10"].accuracy, color="#d9730d", linestyle=":", linewidth=1)
         axes.set(xscale="log", xlim=(1.5, 300), xticks=[3, 10, 30, 100], xticklabels=[3, 10, 30, 100])
-        axes.set_title(title(cell), fontsize=10)
+        axes.set_title(title(cell), fontsize=9)
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Seconds, from image files to a model", fontsize=11)
