@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cleanlab.rank import get_label_quality_scores
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
@@ -24,6 +23,8 @@ SETS, IMAGES = ("flowers102/train", "cartoon7", "cifar100/train"), 1020
 
 def cleanlab_doubts(features, labels):
     """Choose the penalty by the 5-fold log loss, and score each label on those folds' probabilities."""
+    from cleanlab.rank import get_label_quality_scores
+
     folds = {"cv": StratifiedKFold(5, shuffle=True, random_state=0), "method": "predict_proba"}
     tried = [cross_val_predict(LogisticRegression(C=10.0**power), features, labels, **folds) for power in range(-3, 2)]
     return -get_label_quality_scores(labels, min(tried, key=partial(log_loss, labels)))

@@ -257,7 +257,8 @@ def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:
         trace.loss_at({(name, 0): torch.full_like(call.outputs, value) for name in partners}, found)
     # The upper quartile, because a margin changes the slope at one class, and a single logit may be paired with zero.
     slopes = [(one - zero).detach().nan_to_num().flatten() for zero, one in zip(*links, strict=True) if one.numel()]
-    gain = max((float(each[:4096].float().quantile(0.75, interpolation="lower")) for each in slopes), default=0)
+    samples = (each[:4096].cpu().float() for each in slopes)  # `quantile` computes in float64, which MPS lacks
+    gain = max((float(each.quantile(0.75, interpolation="lower")) for each in samples), default=0)
     wiring = Wiring(tuple(dict.fromkeys(partners)), gain if gain > 0 else 1.0, False, call.inputs_train)
     if call.is_pooled:
         return wiring
