@@ -62,7 +62,7 @@ def shrinking_flags(args):
     if args[0] not in ("solve", "fit", "compare", "demo") or "--ckpt_path" in args:
         return []
     if args[0] == "solve":
-        return SMALL
+        return SMALL[2:] if "--model.weights" in args else SMALL  # a checkpoint brings its backbone
     flags = ["--seeds", "0", "--lrs", "0.001"] if args[0] != "fit" else []
     if "gated_softmax.yaml" in line:
         return ["--trainer.max_epochs=1", *(["--model.pretrain_steps=2"] if "pretrain" in line else [])]
