@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
+from rgc_lightning.capture.state import restoring
 from rgc_lightning.console import progress, say
 from rgc_lightning.devices import is_host, send
 from rgc_lightning.finetune.classifier import ImageClassifier
@@ -99,14 +100,10 @@ class Features:
 
     @contextmanager
     def _frozen(self) -> Iterator[None]:
-        modes = {module: module.training for module in self._model.network.modules()}
-        try:
-            with torch.no_grad(), self._precision.forward_context():
-                self._model.network.eval()
-                yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        network = self._model.network
+        with restoring(map(vars, network.modules())), torch.no_grad(), self._precision.forward_context():
+            network.eval()
+            yield
 
 
 def _digest_of_weights(backbone: Any) -> str:
