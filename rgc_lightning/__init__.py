@@ -4,22 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rgc_lightning.callback import RGCHeadInit
-    from rgc_lightning.gaussian import ClassStatistics
-    from rgc_lightning.heads import DetectorAdapter, HeadInitError, HeadReport, init_head
-    from rgc_lightning.layers.gated_softmax import GatedSoftmax
-    from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-
-__all__ = [
-    "ClassStatistics",
-    "DetectorAdapter",
-    "GatedSoftmax",
-    "HeadInitError",
-    "HeadReport",
-    "MultiDepthClassifier",
-    "RGCHeadInit",
-    "init_head",
-]
+    from rgc_lightning.callback import RGCHeadInit as RGCHeadInit
+    from rgc_lightning.gaussian import ClassStatistics as ClassStatistics
+    from rgc_lightning.heads import DetectorAdapter as DetectorAdapter
+    from rgc_lightning.heads import HeadInitError as HeadInitError
+    from rgc_lightning.heads import HeadReport as HeadReport
+    from rgc_lightning.heads import init_head as init_head
+    from rgc_lightning.layers.gated_softmax import GatedSoftmax as GatedSoftmax
+    from rgc_lightning.layers.multi_depth import MultiDepthClassifier as MultiDepthClassifier
 
 # Loaded on first use, so that `init_head` does not pay for Lightning, nor `--help` for torch.
 _HOMES = {
@@ -32,6 +24,7 @@ _HOMES = {
     "RGCHeadInit": "callback",
     "init_head": "heads",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from typing_extensions import override
 
+from rgc_lightning.arguments import taken_by
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
 from rgc_lightning.callback.training import overrides, solve_in_trainer
 from rgc_lightning.capture.layers import named_modules
@@ -72,7 +73,7 @@ class RGCHeadInit(Callback):
         overwrite: bool = False,
         on_unsupported: OnUnsupported = "raise",
     ) -> None:
-        self.options = Options.among(locals())
+        self.options = Options(**taken_by(Options, locals()))
         self.dataloader = dataloader
         self.disable_head_lr_multiplier = disable_head_lr_multiplier
         self.report: HeadReport | None = None

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,11 +17,11 @@ from torch import Tensor
 from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
-from rgc_lightning.capture.trace import Step
+from rgc_lightning.capture.trace import Step, takes_two_arguments
 from rgc_lightning.errors import HeadInitError, StopStep
-from rgc_lightning.heads.feature_pass import Training
 from rgc_lightning.heads.find import find_labels
 from rgc_lightning.heads.forward import forward_step
+from rgc_lightning.heads.job import Job
 from rgc_lightning.heads.solve import HeadReport, solve_heads
 from rgc_lightning.tasks.task import Options, RunLength
 
@@ -55,7 +56,8 @@ def solve_in_trainer(
             for name in ("log", "log_dict", "manual_backward") if hasattr(part, "log_dict") else ():
                 patches.enter_context(patched_method(part, name, _stop if name == "manual_backward" else _discard))
         ranks = Ranks(trainer.world_size > 1, module.device)
-        return solve_heads(module, lambda: _describe(trainer, module, options, dataloader, prepare), options, ranks)
+        describe = partial(_describe, trainer, options, ranks, dataloader, prepare)
+        return solve_heads(module, options, lambda: ranks.own(describe))
 
 
 def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:
@@ -64,49 +66,36 @@ def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) ->
     return parent is not None and is_overridden(hook, instance, parent)
 
 
-def _describe(
-    trainer: Trainer,
-    module: LightningModule,
-    options: Options,
-    given: Iterable[Any] | None,
-    prepare: Callable[[Any], Any],
-) -> Training:
-    # Nothing public reaches the loader of `fit(model, loader)`, and `fit_loop.setup_data()` would start the real
-    # workers and draw their seed before the user's own `on_fit_start` has run.
-    own: Any = (
-        trainer.train_dataloader if trainer.train_dataloader is not None else trainer.fit_loop._data_source.dataloader()
-    )
-    is_readable, are_several = (
-        plain_loader(own) is not None,
-        isinstance(own, list | tuple | dict) or hasattr(own, "flattened"),
-    )
-    if given is None and not is_readable:
-        problem = (
-            "is made of several loaders or batches"
-            if are_several
-            else "may be readable only once, or has its own state"
-        )
+def _describe(trainer: Trainer, options: Options, ranks: Ranks, given: Any, prepare: Callable[[Any], Any]) -> Job:
+    module, own = trainer.lightning_module, trainer.train_dataloader
+    if own is None:
+        # Nothing public reaches the loader of `fit(model, loader)`, and `fit_loop.setup_data()` would start the real
+        # workers and draw their seed before the user's own `on_fit_start` has run.
+        own = trainer.fit_loop._data_source.dataloader()
+    loader = own if given is None else given
+    if given is None and plain_loader(own) is None:
+        problem = "may be readable only once, or has its own state"
+        if isinstance(own, list | tuple | dict) or hasattr(own, "flattened"):
+            problem = "is made of several loaders or batches"
         raise HeadInitError(
             f"The training data ({type(own).__name__}) {problem}, so RGCHeadInit cannot read it without disturbing "
             "training. Pass dataloader=, a separate loader over the labelled training samples."
         )
-    parameters = inspect.signature(module.training_step).parameters
-    if "dataloader_iter" in parameters and options.forward is None:
+    fetches_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
+    if fetches_batches and options.forward is None:
         raise HeadInitError(
             "`training_step(dataloader_iter)` fetches its own batches. Pass forward=, a function from the module and a "
             "batch to logits."
         )
-    takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+    takes_index = takes_two_arguments(module.training_step)
 
     def run(batch: Any, index: int) -> Any:
         with trainer.precision_plugin.train_step_context():
             output = module.training_step(batch, index) if takes_index else module.training_step(batch)
         return output.get("loss") if isinstance(output, Mapping) else output
 
-    step, notes = Step(prepare, run), []
-    is_checkable = is_readable and "dataloader_iter" not in parameters and (given is not None or options.forward)
-    checked = (own, Step(prepare, run)) if is_checkable else None
-    goes_forward = options.forward is not None
+    step, notes, goes_forward = Step(prepare, run), [], options.forward is not None
+    is_checkable = (given is not None or goes_forward) and plain_loader(own) is not None and not fetches_batches
     if given is not None and not goes_forward:
         theirs, ours = _first_batch(own), _first_batch(given)
         if theirs is not None and ours is not None and _form(theirs) != _form(ours):
@@ -117,19 +106,20 @@ def _describe(
     if goes_forward:
         step = forward_step(module, options, prepare, trainer.precision_plugin.train_step_context)
 
-    optimised = {
-        each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
-    }
+    optimised = {part for each in trainer.optimizers for group in each.param_groups for part in group["params"]}
     will_train = 0 not in (trainer.max_epochs, trainer.max_steps, trainer.limit_train_batches)
     is_sharded = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
-    return Training(
-        loader=own if given is None else given,
-        step=step,
+    return Job(
+        module,
+        options,
+        ranks,
+        loader,
+        step,
         trainable={each for each in module.parameters() if each.requires_grad and (each in optimised or not optimised)},
-        run=_run_length(trainer, own if given is None else given) if will_train else RunLength(),
+        run=_run_length(trainer, loader) if will_train else RunLength(),
         will_train=will_train,
         same_on_all_ranks=is_sharded and given is None,
-        own=checked,
+        own=(own, Step(prepare, run)) if is_checkable else None,
         holders=trainer.callbacks,  # type: ignore[attr-defined]
         has_loss=not goes_forward,
         progress=trainer.progress_bar_callback is not None,
@@ -162,9 +152,7 @@ def _first_batch(loader: Any) -> Any:
         return dict(zip(loader, batches, strict=True)) if isinstance(loader, dict) else batches
     if plain_loader(loader) is None:
         return next(iter(parts), None)
-    with isolated_randomness(
-        torch.device("cpu"), getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
-    ):
+    with isolated_randomness(torch.device("cpu"), loader):
         return next(iter(private_batches(loader, None, False, Ranks(False), False)), (None,))[0]
 
 
@@ -174,9 +162,7 @@ def _form(batch: Any) -> Any:
         return {key: _form(value) for key, value in batch.items()}
     if isinstance(batch, list | tuple) and len(batch) and isinstance(batch[0], Tensor | list | tuple):
         forms = list(map(_form, batch))
-        return (
-            forms[0] if isinstance(batch[0], Tensor) and batch[0].ndim == 3 == forms[-1] else forms
-        )  # a detector's images
+        return 3 if forms[0] == forms[-1] == 3 else forms  # a detector's list of images may have any length
     return getattr(batch, "ndim", None)
 
 

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head, weight_of
+from rgc_lightning.capture.trace import Call
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 
@@ -64,7 +65,7 @@ class CustomHead(Head):
         return {self._matrix: weight.T if self._transposed else weight}
 
 
-def normalized_form(name: str, layer: Any, inputs: Tensor, outputs: Tensor) -> tuple[type[Head], tuple[Any, ...]]:
+def normalized_form(name: str, layer: Any, call: Call) -> tuple[type[Head], tuple[Any, ...]]:
     """Return the class of head for a `layer` that is not plain, and its further arguments, from one of its calls."""
     weight: Any = weight_of(layer)
     if not isinstance(weight, nn.Parameter):
@@ -74,10 +75,10 @@ def normalized_form(name: str, layer: Any, inputs: Tensor, outputs: Tensor) -> t
             f"The head `{name}` is parametrized (spectral norm, pruning or the like), so a written weight would have "
             "no effect. Call `init_head` before adding the parametrization."
         )
+    inputs, outputs = call.inputs, call.outputs.detach().flatten()
     transposed = weight.shape[1] != inputs.shape[-1]
     weight = (weight.T if transposed else weight).detach().float()
     cosines = F.linear(F.normalize(inputs.float(), dim=-1), F.normalize(weight)).flatten()
-    outputs = outputs.detach().flatten()
     scale = (outputs / cosines).nanmedian()
     agree = (outputs - scale * cosines).abs() < 0.02 * scale * (cosines.abs() + cosines.std())
     is_cosine = agree.float().mean() >= 0.95 - 1 / len(weight)

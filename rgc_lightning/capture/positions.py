@@ -14,29 +14,26 @@ class Grid(NamedTuple):
 
     inputs: Tensor  # [C, S], each place that the layer reads
     patches: Tensor  # [P, T], the T places that each position reads
-    outputs: Tensor  # [O, P]
 
     def features(self, positions: Tensor) -> Tensor:
         """Return the features [N, C * T] at `positions` [N], in the order of the layer's flattened weight."""
         return self.inputs[:, self.patches[positions]].transpose(0, 1).flatten(1)
 
 
-def grid_of(layer: nn.Module, calls: list[tuple[Tensor, Tensor]]) -> Grid:
-    """Return the grid for one sample's input and output in each of `layer`'s `calls`."""
+def grid_of(layer: nn.Module, calls: list[Tensor]) -> Grid:
+    """Return the grid for one sample's input in each of `layer`'s `calls`."""
     if not isinstance(layer, nn.Conv2d):
-        inputs, outputs = (
-            torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]).T for parts in zip(*calls, strict=True)
-        )
-        return Grid(inputs, torch.arange(inputs.shape[1], device=inputs.device)[:, None], outputs)
+        inputs = torch.cat([each.reshape(-1, each.shape[-1]) for each in calls]).T
+        return Grid(inputs, torch.arange(inputs.shape[1], device=inputs.device)[:, None])
 
     # Unfolding the places' numbers finds each patch, with zero for the padding, which place zero holds.
-    places, patches = [calls[0][0].new_zeros(layer.in_channels, 1)], []
-    for level, _ in calls:
+    places, patches = [calls[0].new_zeros(layer.in_channels, 1)], []
+    for level in calls:
         first = sum(part.shape[1] for part in places)
         numbers = torch.arange(first, first + level[0].numel(), device=level.device).float().view(1, *level.shape[1:])
         patches.append(F.unfold(numbers, layer.kernel_size, layer.dilation, _padding(layer), layer.stride).T.long())
         places.append(level.flatten(1))
-    return Grid(torch.cat(places, 1), torch.cat(patches), torch.cat([output.flatten(1) for _, output in calls], 1))
+    return Grid(torch.cat(places, 1), torch.cat(patches))
 
 
 def _padding(layer: nn.Conv2d) -> tuple[int, ...]:

@@ -102,8 +102,9 @@ def saved_randomness(device: torch.device) -> Callable[[], None]:
 
 
 @contextmanager
-def isolated_randomness(device: torch.device, *data: Any) -> Iterator[None]:
-    """On exit, rewind the global generators, and any that the `data` objects own."""
+def isolated_randomness(device: torch.device, *loaders: Any) -> Iterator[None]:
+    """On exit, rewind the global generators, and any that the data sets and collate functions of `loaders` own."""
+    data = [getattr(loader, part, None) for loader in loaders for part in ("dataset", "collate_fn")]
     with restoring(part for part in parts_of_data(*data) if isinstance(part, _GENERATORS)), ExitStack() as stack:
         stack.callback(saved_randomness(device))
         yield

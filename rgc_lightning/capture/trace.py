@@ -100,9 +100,8 @@ class Tape(TorchFunctionMode):
         if func is Tensor.backward:
             raise StopStep(args[0])
         if func is torch.autograd.grad:  # for the inputs, as in a gradient penalty, it is zero: the graph is cut
-            return tuple(
-                each.detach() for each in func(*args, **kwargs | {"allow_unused": True, "materialize_grads": True})
-            )
+            kwargs = kwargs | {"allow_unused": True, "materialize_grads": True}
+            return tuple(each.detach() for each in func(*args, **kwargs))
         if self.mute_dropout:
             if func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
                 self.muted_dropout, kwargs = True, kwargs | {"training": False}
@@ -112,9 +111,7 @@ class Tape(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _LABEL_LOSSES:
             args, kwargs = args[:1], self._safe_labels(_LABEL_LOSSES[func].bind(*args, **kwargs))
-        arguments = _mapped(
-            lambda each: self.results.get(each, each) if isinstance(each, Tensor) else each, (args, kwargs)
-        )
+        arguments = _mapped(lambda each: self.results.get(each, each), (args, kwargs), Tensor)
         in_place = _is_in_place(func, kwargs)
         if in_place and isinstance(arguments[0][0], Tensor):
             arguments = (args[0].clone(), *arguments[0][1:]), arguments[1]
@@ -123,10 +120,9 @@ class Tape(TorchFunctionMode):
             operation = _Operation(func, arguments)
             for index, each in enumerate(_as_tuple(args[0] if in_place else result)):
                 if isinstance(each, Tensor) and each.requires_grad:
-                    self.results[each], kind = _Result(operation, index), each.device.type
-                    operation.autocast = (
-                        (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
-                    )
+                    self.results[each] = _Result(operation, index)
+                    if torch.is_autocast_enabled(kind := each.device.type):
+                        operation.autocast = kind, torch.get_autocast_dtype(kind)
         return result
 
     def operations_behind(self, loss: Tensor) -> list[_Operation]:
@@ -192,10 +188,8 @@ class Trace:
             def repeat(outputs: Mapping[Key, Tensor]) -> Trace:
                 with isolated_randomness(device):
                     rewind()
-                    watched = {name: layers[name] for name, _ in outputs}
-                    return Trace(
-                        Step(step.prepare, step.run), cloned(kept), index, watched, mute_dropout, substitutes=outputs
-                    )
+                    watched, again = {name: layers[name] for name, _ in outputs}, Step(step.prepare, step.run)
+                    return Trace(again, cloned(kept), index, watched, mute_dropout, substitutes=outputs)
 
             self.repeat = repeat
         with torch.enable_grad(), hooked(layers, self._cut), ExitStack() as self._taping:
@@ -239,15 +233,15 @@ class Trace:
             return again.loss.sum()
         values: dict[_Operation, tuple[Any, ...]] = {}
 
-        def value_of(each: Any) -> Any:
-            return values[each.operation][each.place] if isinstance(each, _Result) else each
+        def value_of(each: _Result) -> Any:
+            return values[each.operation][each.place]
 
         for operation in self.operations:
             if operation.cut is not None:
                 own = operation.arguments  # whose memory layout the step may rely on
                 values[operation] = (torch.empty_like(own).copy_(outputs.get(operation.cut, own)),)
                 continue
-            args, kwargs = _mapped(value_of, operation.arguments)
+            args, kwargs = _mapped(value_of, operation.arguments, _Result)
             if links is not None and operation.func.__name__ in _LINKS and args:
                 links.append(args[0])
             if in_place := _is_in_place(operation.func, kwargs):
@@ -270,10 +264,8 @@ class Trace:
         for key in keys:
             outputs = self.calls[key].outputs
             true = _gradient(self.loss, outputs).nan_to_num()
-            if (
-                not self.operations
-                or (self.gradient(key, {key: outputs}).nan_to_num() - true).norm() > 0.02 * true.norm()
-            ):
+            replayed = self.gradient(key, {key: outputs}).nan_to_num() if self.operations else None
+            if replayed is None or (replayed - true).norm() > 0.02 * true.norm():
                 self.repeat = repeat
 
     def _cut(self, name: str, layer: nn.Module, args: Any, kwargs: Any, outputs: Any) -> Tensor | None:
@@ -290,7 +282,7 @@ class Trace:
         self.counts[name] += 1
         # The step may write to the features afterwards, but hidden layers' are too large to copy.
         keep = Tensor.detach if self._trainable is not None and not _is_pooled(layer, outputs) else _copy
-        args, kwargs = _mapped(lambda each: keep(each) if isinstance(each, Tensor) else each, (args, kwargs))
+        args, kwargs = _mapped(keep, (args, kwargs), Tensor)
         leaf = self._substitutes[key] if key in self._substitutes else outputs.detach().requires_grad_()
         call = self.calls[key] = Call(name, args, kwargs, leaf, _is_pooled(layer, outputs))
         if self._trainable is not None:
@@ -317,6 +309,11 @@ def hooked(layers: Mapping[str, nn.Module], hook: Callable[..., Tensor | None]) 
         for name, layer in layers.items():
             handles.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
         return handles.pop_all()
+
+
+def takes_two_arguments(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
 
 
 def cloned(batch: Any) -> Any:
@@ -370,7 +367,10 @@ def _flat(value: Any) -> list[Any]:
     return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in _flat(each)]
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    """Like `apply_to_collection`, but it enters only plain containers, which is faster."""
     if type(value) is dict:
-        return {name: _mapped(function, each) for name, each in value.items()}
-    return type(value)(_mapped(function, each) for each in value) if type(value) in (tuple, list) else function(value)
+        return {name: _mapped(function, each, kind) for name, each in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(function, each, kind) for each in value)
+    return function(value) if isinstance(value, kind) else value

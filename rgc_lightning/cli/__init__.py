@@ -32,19 +32,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(command: str, args: Sequence[str], classes: Classes) -> None:
-    settings = parse(command, args, classes)
-    from rgc_lightning.runs.run import Run
-
-    Run(settings, command, **classes).execute()
-
-
-def _solve(command: str, args: Sequence[str], classes: Classes) -> None:
-    if any(arg.endswith(("ObjectDetector", "GatedSoftmaxClassifier")) for arg in args):
+    if command == "solve" and any(arg.endswith(("ObjectDetector", "GatedSoftmaxClassifier")) for arg in args):
         raise ValueError("`solve` makes an image classifier. For another model, use `fit --trainer.max_epochs 0`.")
-    settings = parse(command, ["--preset", "solve", *args], classes)
+    settings = parse(command, ["--preset", "solve", *args] if command == "solve" else args, classes)
     from rgc_lightning.runs.run import Run
 
-    Run(settings, "fit", **classes).execute()
+    Run(settings, "fit" if command == "solve" else command, **classes).execute()
 
 
 def _use_checkpoint(command: str, args: Sequence[str], classes: Classes) -> None:
@@ -114,7 +107,7 @@ def _dashboard(command: str, args: Sequence[str], classes: Classes) -> None:
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[str, Sequence[str], Classes], None]]] = {
-    "solve": ("Make a classifier from one pass over a folder or a CSV of images, with no training.", _solve),
+    "solve": ("Make a classifier from one pass over a folder or a CSV of images, with no training.", _run),
     "fit": ("Fine-tune a classifier on a folder or a CSV of images, or a detector on COCO JSON or VOC XML.", _run),
     "validate": ("Score a checkpoint on the validation split.", _run),
     "test": ("Score a checkpoint on the test split, and report its mistakes.", _run),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.console import say
 from rgc_lightning.detection.data.dataset import Boxes, DetectionBatch
@@ -15,10 +16,9 @@ from rgc_lightning.detection.data.module import DEFAULT_IMAGE_SIZE, DetectionDat
 from rgc_lightning.detection.evaluation import DetectorEvaluation
 from rgc_lightning.detection.metrics import Result, mean_average_precision
 from rgc_lightning.detection.networks.detr import Detr
-from rgc_lightning.detection.networks.family import Architecture, Blueprint, Family
+from rgc_lightning.detection.networks.family import Architecture, Family
 from rgc_lightning.detection.networks.torchvision import Torchvision
 from rgc_lightning.images.spec import InputSpec
-from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 from rgc_lightning.training.network import batch_norms, best_precision, meta_model
 from rgc_lightning.training.optimization import Groups, parameter_groups, planned_steps, scheduled_optimizer
@@ -73,8 +73,7 @@ class ObjectDetector(FineTuneModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        if architecture not in get_args(Architecture):
-            raise ValueError(f"Expected `architecture` to be one of {get_args(Architecture)}, got {architecture!r}.")
+        expect_one_of(get_args(Architecture), architecture=architecture)
         if fpn_channels < 1 or fpn_channels % _WIDTH_STEP:
             raise ValueError(f"Expected `fpn_channels` to be a multiple of {_WIDTH_STEP}, got {fpn_channels}.")
         if backbone and ":" in backbone:
@@ -92,7 +91,7 @@ class ObjectDetector(FineTuneModule):
 
     @property
     def image_size(self) -> int:
-        return self._family.blueprint.image_size
+        return self._family.image_size
 
     @override
     def input_spec(self) -> InputSpec:
@@ -176,16 +175,13 @@ class ObjectDetector(FineTuneModule):
         self._results = []  # an interrupted evaluation leaves some behind
 
     @override
-    def on_test_epoch_start(self) -> None:
-        self._results = []
-
-    @override
     def on_validation_epoch_end(self) -> None:
-        self._log_map("val")
+        shares, self._results = Ranks(self.trainer.world_size > 1).gather(self._results), []
+        scores = mean_average_precision([result for share in shares for result in share])
+        split = "test" if self.trainer.testing else "val"
+        self._log_scores({f"{split}/{name}": value for name, value in scores.items()}, sync_dist=True)
 
-    @override
-    def on_test_epoch_end(self) -> None:
-        self._log_map("test")
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
     @override
     def _rebuilding_arguments(self) -> dict[str, Any]:
@@ -203,25 +199,20 @@ class ObjectDetector(FineTuneModule):
 
     def _family_at(self, image_size: int) -> Family:
         shape = {name: self.hparams[name] for name in ("architecture", "backbone", "fpn_channels")}
-        blueprint = Blueprint(**shape, network_args=self.hparams["network_args"] or {}, image_size=image_size)
-        return (Detr if blueprint.architecture == "detr" else Torchvision)(blueprint)
+        family = Detr if shape["architecture"] == "detr" else Torchvision
+        return family(**shape, network_args=self.hparams["network_args"] or {}, image_size=image_size)
 
     def _build(self, num_classes: int) -> None:
         self.num_classes = num_classes
         network = self._family.create(num_classes, self.hparams["pretrained"], self.hparams["weights"])
         self.network = network.to(memory_format=torch.channels_last)
         if not self._backbone_lr_multiplier:
-            self.network.get_submodule(self._family.backbone).requires_grad_(False)
+            self.network.get_submodule(self._family.backbone_name).requires_grad_(False)
         self.train(self.training)
 
     def _parameter_groups(self) -> Groups:
         settings, part = self.hparams, self.network.get_submodule
         head = dict.fromkeys(part(self._family.class_layer).parameters(), settings["head_lr_multiplier"])
-        multipliers = dict.fromkeys(part(self._family.backbone).parameters(), self._backbone_lr_multiplier) | head
+        multipliers = dict.fromkeys(part(self._family.backbone_name).parameters(), self._backbone_lr_multiplier) | head
         lrs = {each: settings["lr"] * multipliers.get(each, 1.0) for each in self.network.parameters()}
         return parameter_groups(lrs, settings["weight_decay"], {each for each in lrs if each.ndim <= 1}, apart=head)
-
-    def _log_map(self, split: str) -> None:
-        shares, self._results = Ranks(self.trainer.world_size > 1).gather(self._results), []
-        scores = mean_average_precision([result for share in shares for result in share])
-        self._log_scores({f"{split}/{name}": value for name, value in scores.items()}, sync_dist=True)

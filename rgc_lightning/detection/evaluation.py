@@ -1,8 +1,6 @@
 """What a detector found, image by image."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,10 +30,6 @@ class DetectorEvaluation(Evaluation[DetectorOutcome]):
     @override
     def _keep(self, outputs: dict[str, list[Result]], batch: Any) -> list[Result]:
         return outputs["results"]
-
-    @override
-    def _rows(self, kept: list[list[Result]]) -> Iterator[Result]:
-        return itertools.chain.from_iterable(kept)
 
     @override
     def _outcome(self, sample: Sample, row: Result) -> DetectorOutcome:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from rgc_lightning.arguments import expect
 from rgc_lightning.console import say
 from rgc_lightning.detection.data.letterbox import Letterbox
 from rgc_lightning.detection.detector import ObjectDetector
@@ -14,7 +15,6 @@ from rgc_lightning.detection.drawing import Detection, as_detections, draw
 from rgc_lightning.detection.evaluation import CONFIDENT
 from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.output.atomic import replacing
-from rgc_lightning.ranges import expect
 from rgc_lightning.training.inference import find_images, infer, write_predictions
 
 _DRAWN_SIZE = 1280

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import say
 from rgc_lightning.devices import is_host
 from rgc_lightning.finetune import network as networks
@@ -27,7 +28,6 @@ from rgc_lightning.finetune.solve_again import SolveAgain
 from rgc_lightning.images.listing import Task, examples
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.spec import InputSpec
-from rgc_lightning.ranges import expect
 from rgc_lightning.training.checkpoints import METADATA_KEY, check_format
 from rgc_lightning.training.ema import RampedAverage
 from rgc_lightning.training.module import FineTuneModule
@@ -114,10 +114,8 @@ class ImageClassifier(FineTuneModule):
         expect("from 0 to 1", warmup=warmup, layer_decay=layer_decay, label_smoothing=label_smoothing, ema=ema)
         expect("at least 0", lr=lr, weight_decay=weight_decay, head_lr_multiplier=head_lr_multiplier)
         expect("at least 0", mixup=mixup, cutmix=cutmix)
-        if optimizer not in optimization.WEIGHT_DECAY:
-            raise ValueError(f'Expected `optimizer` to be "adamw" or "sgd", got {optimizer!r}.')
-        if task not in (None, *OBJECTIVES):
-            raise ValueError(f"Expected `task` to be one of {list(OBJECTIVES)}, got {task!r}.")
+        expect_one_of(tuple(optimization.TITLES), optimizer=optimizer)
+        expect_one_of((None, *OBJECTIVES), task=task)
         self.class_names, self.task = class_names, task
         self.preprocessing = Preprocessing.from_timm(self.meta_model.pretrained_cfg, image_size)
         self._earlier = EarlierRun.find(weights, self.kind)

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect, expect_one_of, taken_by
 from rgc_lightning.images.columns import LabelOptions
 from rgc_lightning.images.datamodule import Choice, SplitDataModule
 from rgc_lightning.images.dataset import ImageSet, Source
@@ -18,7 +19,6 @@ from rgc_lightning.images.layout import BoxesFoundError, list_labelled
 from rgc_lightning.images.listing import Listing, Sample, Task
 from rgc_lightning.images.preprocessing import Preprocessing
 from rgc_lightning.images.targets import TARGETS
-from rgc_lightning.ranges import expect
 
 _FEWEST_TO_REFUSE = 5  # distinct files with two labels; fewer are slips, or placeholders such as a blank image
 
@@ -76,23 +76,9 @@ class ImageDataModule(SplitDataModule[ImageSet]):
         squash: Choice = "auto",
         legacy: bool = False,
     ) -> None:
-        super().__init__(
-            root,
-            image_size=image_size,
-            batch_size=batch_size,
-            val_fraction=val_fraction,
-            split_seed=split_seed,
-            flip=flip,
-            images=images,
-            cache_dir=cache_dir,
-            cache_gb=cache_gb,
-            group_copies=group_copies,
-            pixel_range=pixel_range,
-            legacy=legacy,
-        )
+        super().__init__(**taken_by(SplitDataModule, locals()))
         expect("above 0 and at most 1", min_crop_area=min_crop_area)
-        if task not in ("auto", *get_args(Task)):
-            raise ValueError(f'Expected `task` to be "auto" or one of {get_args(Task)}, got {task!r}.')
+        expect_one_of(("auto", *get_args(Task)), task=task)
         self.augment, self.min_crop_area, self.squash = augment, min_crop_area, squash
         labels = (label_column,) if isinstance(label_column, str) else tuple(label_column or ())
         self._options = LabelOptions(task, path_column, labels, split_column, group_column)

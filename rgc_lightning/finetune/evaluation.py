@@ -55,10 +55,6 @@ class ImageEvaluation(Evaluation[_Outcome]):
     def _mistakes(self) -> list[_Outcome]:
         """Return the outcomes that are wrong, worst first."""
 
-    @override
-    def _rows(self, kept: list[Tensor]) -> Iterator[list[float]]:
-        return iter(torch.cat(kept).tolist())
-
     def worst_mistakes(self, most: int) -> list[tuple[_Outcome, Image.Image]]:
         worst = self._mistakes()[:most]
         return list(zip(worst, read_thumbnails(self.folder, [each.path for each in worst], self.decoding), strict=True))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from rgc_lightning.arguments import expect
 from rgc_lightning.finetune.classifier import ImageClassifier
 from rgc_lightning.finetune.multilabel import THRESHOLD
 from rgc_lightning.finetune.objective import Top
 from rgc_lightning.images.decode import View
 from rgc_lightning.images.decoding import Decoding
-from rgc_lightning.ranges import expect
 from rgc_lightning.training.inference import find_images, infer, write_predictions
 
 

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import say
 from rgc_lightning.devices import is_host
 from rgc_lightning.gated_softmax.rbm import pretrain_rbms
@@ -64,10 +65,8 @@ class GatedSoftmaxClassifier(LightningModule):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if optimizer not in get_args(OptimizerName):
-            raise ValueError(f"Expected `optimizer` to be one of {get_args(OptimizerName)}, but got {optimizer!r}.")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"Expected `dropout` to be at least 0 and below 1, but got {dropout}.")
+        expect_one_of(get_args(OptimizerName), optimizer=optimizer)
+        expect("at least 0 and under 1", dropout=dropout)
         if optimizer == "lbfgs" and dropout:
             raise ValueError("The line search of L-BFGS needs a loss without noise. Set dropout=0, or use AdamW.")
         self.save_hyperparameters()

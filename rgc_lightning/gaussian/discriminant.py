@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rgc_lightning.devices import is_host, send
 from rgc_lightning.errors import HeadInitError
-from rgc_lightning.gaussian.summary import FeatureSummary, Rows, group_blocks
+from rgc_lightning.gaussian.summary import FeatureSummary, Rows, group_blocks, in_blocks
 from rgc_lightning.gaussian.tuning import brier_scores, search_ridge
 
 Ridge = float | Literal["auto"]
@@ -34,6 +34,9 @@ class LinearHead(NamedTuple):
     def scaled(self, factor: Tensor | float, shift: Tensor | float = 0.0) -> "LinearHead":
         """Return the head whose outputs are `factor` * these + `shift`. Each is one number, or [K]."""
         return LinearHead((factor * self.weight.T).T, factor * self.bias + shift)
+
+    def at(self, outputs: Tensor) -> "LinearHead":
+        return LinearHead(self.weight[outputs], self.bias[outputs])
 
     def where(self, outputs: Tensor, other: "LinearHead") -> "LinearHead":
         """Return this head at the `outputs` [K] that are true, and `other` at the rest."""
@@ -164,29 +167,21 @@ class Discriminant:
 
         rows, scored = self.sample.at(send(order, device)), send(scored, device)
         matrices = [self.covariance, rows.features.sub_(self.means[rows.targets]), self.means - self.centre]
+        count, width = int(self.counts.sum()), len(self.centre)
         # On a CPU the search is most of a wide solve. With rows to spare it is well conditioned, and float32 is enough.
-        if ridge == "auto" and is_host(device) and _WIDE <= len(self.centre) <= self.counts.sum() / 2:
+        if ridge == "auto" and is_host(device) and _WIDE <= width <= count / 2:
             matrices = [each.float() for each in matrices]
-        elif (
-            ridge == "auto"
-            and len(order) == self.counts.sum()
-            and len(order) + len(self.means) < 0.7 * len(self.centre)
-        ):
+        elif ridge == "auto" and len(order) == count and count + len(self.means) < 0.7 * width:
             # All the rows are here, and span few dimensions, so the search can stay within those.
             residuals, means = torch.linalg.qr(torch.cat(matrices[1:]).T, "r").R.T.split([len(order), len(self.means)])
             matrices = [residuals.T @ residuals / len(order), residuals, means]
-        whiten, sizes = whitening(*matrices, many=ridge == "auto"), [each.numel() for each in blocks]
+        whiten = whitening(*matrices, many=ridge == "auto")
         judged = rows._replace(features=rows.targets).at(scored)
 
         def logits_at(ridge: float) -> Tensor:
             residuals, means = whiten(ridge)
-            parts = [
-                held_out_logits(vectors.unflatten(0, block.shape), classes.view(block.shape), means, self._counts)
-                for block, vectors, classes in zip(
-                    blocks, residuals.split(sizes), rows.targets.split(sizes), strict=True
-                )
-            ]
-            return torch.cat(parts)[scored]
+            parts = zip(in_blocks(residuals, blocks), in_blocks(rows.targets, blocks), strict=True)
+            return torch.cat([held_out_logits(*part, means, self._counts) for part in parts])[scored]
 
         def attempt(ridge: float) -> tuple[Tensor, Tensor]:
             logits, weights = logits_at(ridge), judged.weights if self._weighted else None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rgc_lightning.devices import send
 from rgc_lightning.gaussian.discriminant import Fit, LinearHead, Ridge, solve, whitening
-from rgc_lightning.gaussian.summary import FeatureSummary, group_blocks
+from rgc_lightning.gaussian.summary import FeatureSummary, group_blocks, in_blocks
 from rgc_lightning.gaussian.tuning import search_ridge
 
 # An output with under this share of the largest variance is taken to be in another unit, and counts like the largest.
@@ -44,7 +44,7 @@ class LeastSquares:
             return Fit(self._solve(ridge), ridge, None)
 
         rows = self._sample.at(send(torch.cat([block.flatten() for block in blocks]), self.centre.device))
-        known, sizes = rows.weights > 0, [block.numel() for block in blocks]
+        known = rows.weights > 0
         deviations = (rows.targets - self.mean).where(known, 0)
         variances = deviations.square().mean(0)
         is_other_unit = (variances > 0) & (variances < _OTHER_UNIT * variances.max())
@@ -53,11 +53,8 @@ class LeastSquares:
 
         def attempt(ridge: float) -> tuple[Tensor, Tensor]:
             features, cross = whiten(ridge)
-            errors = (deviations - features @ cross.T).split(sizes)
-            parts = [
-                self._held_out_errors(vectors.unflatten(0, block.shape), in_sample.unflatten(0, block.shape))
-                for block, vectors, in_sample in zip(blocks, features.split(sizes), errors, strict=True)
-            ]
+            errors = in_blocks(deviations - features @ cross.T, blocks)
+            parts = list(map(self._held_out_errors, in_blocks(features, blocks), errors))
             predicted = (deviations - torch.cat(parts)) * self._dilution
             return (importance * (deviations - predicted).square()).sum(1), self.mean + predicted
 

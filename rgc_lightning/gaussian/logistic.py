@@ -58,9 +58,8 @@ def _descend(
     def closure() -> Tensor:
         optimizer.zero_grad()
         head = current()
-        loss = (
-            F.cross_entropy(head.logits(rows.features) + offsets, rows.targets) + decay / 2 * head.weight.square().sum()
-        )
+        penalty = decay / 2 * head.weight.square().sum()
+        loss = F.cross_entropy(head.logits(rows.features) + offsets, rows.targets) + penalty
         loss.backward()
         return loss.detach()
 

@@ -84,14 +84,11 @@ class ClassStatistics:
         self._set_new_origins(rows, labels, mask)
         rows.sub_(self._origins[labels]).masked_fill_(~mask[:, None], 0)
         self._counts.index_add_(0, labels, mask.long())
-        if weights is None:
-            self._mass.index_add_(0, labels, mask.double())
-            self._sums.index_add_(0, labels, rows)
-        else:
-            weights = send(weights, self.device).double().where(mask, 0)
-            self._mass.index_add_(0, labels, weights)
-            self._sums.index_add_(0, labels, weights[:, None] * rows)
-            rows.mul_(weights.sqrt()[:, None])
+        mass = mask.double() if weights is None else send(weights, self.device).double().where(mask, 0)
+        self._mass.index_add_(0, labels, mass)
+        self._sums.index_add_(0, labels, rows if weights is None else mass[:, None] * rows)
+        if weights is not None:
+            rows.mul_(mass.sqrt()[:, None])
         # The product is symmetric, so only the blocks from the diagonal rightwards are added; `scatter` mirrors them.
         for start in range(0, self.num_features, _PANEL):
             self._products[start : start + _PANEL, start:].addmm_(rows[:, start : start + _PANEL].T, rows[:, start:])

@@ -47,6 +47,12 @@ def group_blocks(groups: Tensor) -> list[Tensor]:
     return [order[sizes[numbers[order]] == size].view(-1, size) for size in sizes.unique().tolist()]
 
 
+def in_blocks(values: Tensor, blocks: list[Tensor]) -> list[Tensor]:
+    """Cut `values` [N, ...], whose rows are in the order of `blocks`, into a view [G, M, ...] for each."""
+    parts = values.split([block.numel() for block in blocks])
+    return [part.unflatten(0, block.shape) for part, block in zip(parts, blocks, strict=True)]
+
+
 class FeatureSummary:
     """The first and second moments of all rows, and an even sample of whole groups.
 

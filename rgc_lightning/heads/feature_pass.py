@@ -4,59 +4,30 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rgc_lightning.capture.layers import is_within, layers_of
 from rgc_lightning.capture.loaders import Samples, length_of, private_batches
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import (
-    fingerprint,
-    pass_modes,
-)
-from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, Step, cloned
-from rgc_lightning.console import progress as progress_bar
+from rgc_lightning.capture.state import fingerprint, pass_modes
+from rgc_lightning.capture.trace import REUSED_BATCHES, Counts, cloned
+from rgc_lightning.console import progress
 from rgc_lightning.errors import HeadInitError
+from rgc_lightning.heads.detectors import DetectorReader, find_detector
 from rgc_lightning.heads.find import StepReader, adapter_types, raise_faults
+from rgc_lightning.heads.job import Job
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
-from rgc_lightning.tasks.detection.reader import DetectorReader, find_detector
-from rgc_lightning.tasks.task import Options, Reading, RunLength, Task
+from rgc_lightning.tasks.task import Reading, Task
 
 T = TypeVar("T")
 _ROUND = 16  # batches between two meetings of the ranks, on a stream of unknown length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    """What is known of how a model is going to be trained.
-
-    Attributes:
-        loader: The batches to solve from.
-        step: What to run on them.
-        trainable: The parameters that train.
-        will_train: False if no step is going to be taken.
-        own: Training's own loader and step, if the user has given the pass another loader or another step.
-        has_loss: Whether `step` takes a detector as far as its loss.
-        holders: Objects beside the model that may hold averages of its weights.
-    """
-
-    loader: Iterable[Any]
-    step: Step
-    trainable: set[Tensor]
-    run: RunLength = field(default_factory=RunLength)
-    will_train: bool = True
-    same_on_all_ranks: bool = False
-    own: tuple[Iterable[Any], Step] | None = None
-    has_loss: bool = True
-    holders: Iterable[Any] = ()
-    progress: bool = True
-    notes: tuple[str, ...] = ()
 
 
 class FeaturePass(NamedTuple):
@@ -69,18 +40,17 @@ class FeaturePass(NamedTuple):
 
 
 class Stream:
-    """This rank's share of at most `limit` samples of `loader`. The other arguments are those of `private_batches`."""
+    """This rank's share of at most `limit` samples of `loader`, with rare classes spared if they are `by_class`."""
 
-    def __init__(self, loader: Any, limit: int | None, by_class: bool, ranks: Ranks, same_on_all_ranks: bool) -> None:
-        self._loader, self._ranks, self._same_on_all_ranks = loader, ranks, same_on_all_ranks
+    def __init__(self, job: Job, loader: Any, limit: int | None, by_class: bool) -> None:
+        self._job, self._loader, self._ranks = job, loader, job.ranks
         self.samples_read = self._rows_seen = self._batches_seen = 0
         self._open(limit, by_class)
 
     def _open(self, limit: int | None, by_class: bool) -> None:
         ranks, self._limit, self._by_class = self._ranks, limit, by_class
-        self._batches = ranks.own(
-            lambda: private_batches(self._loader, limit, by_class, ranks, self._same_on_all_ranks)
-        )
+        is_same = self._job.same_on_all_ranks
+        self._batches = ranks.own(partial(private_batches, self._loader, limit, by_class, ranks, is_same))
         may_be_same = ranks.size > 1 and not self._batches.sharded
         if may_be_same:  # so that ranks with the same data also augment it alike, and can be seen to
             for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
@@ -103,20 +73,17 @@ class Stream:
             self._open(limit, by_class)
         self._limit = limit
 
-    def run(
-        self, read: Callable[[Any, int], Reading | None], add: Callable[[Reading, Samples], None], progress: bool
-    ) -> None:
+    def run(self, read: Callable[[Any, int], Reading | None], add: Callable[[Reading, Samples], None]) -> None:
         """Call `add` with what `read` makes of each batch and its index, and with the batch's samples."""
         ranks, batches = self._ranks, self._batches
         turns = ranks.size if self._takes_turns else 1
         stream = itertools.islice(itertools.chain(self._peeked, self._rest), ranks.index % turns, None, turns)
         length = length_of(batches.loader)
-        self._length = None if length is None else len(range(ranks.index % turns, length, turns))
-        self._share = (
-            math.inf if self._limit is None or batches.sharded else len(range(ranks.index, self._limit, ranks.size))
-        )
+        self._length = math.inf if length is None else len(range(ranks.index % turns, length, turns))
+        is_whole = self._limit is None or batches.sharded
+        self._share = math.inf if is_whole else len(range(ranks.index, self._limit or 0, ranks.size))
         self._is_over = False
-        bar = progress_bar(None, "RGC features", self._length, "batches", disable=not progress)
+        bar = progress(None, "RGC features", self._length, "batches", disable=ranks.index or not self._job.progress)
 
         def advance() -> bool:
             batch, samples = next(stream, (None, None)) if self.samples_read < self._share else (None, None)
@@ -143,13 +110,13 @@ class Stream:
         with bar:
             steps = max(ranks.gather(self._steps_left()))
             while steps:
-                steps = max(ranks.each(lambda: run_round(steps)))  # noqa: B023
+                steps = max(ranks.each(partial(run_round, steps)))
 
     def _steps_left(self) -> int:
         if self._is_over or self.samples_read >= self._share:
             return 0
-        if self._length is None or self._batches.samples is None:
-            return min(_ROUND, max(1, (self._length or math.inf) - self._batches_seen))  # type: ignore[return-value]
+        if self._batches.samples is None:
+            return int(min(_ROUND, max(1, (self._length or math.inf) - self._batches_seen)))
         to_limit = (self._share - self.samples_read) / len(self._batches.samples[0].weights) if self._length else 0
         return math.ceil(min(self._length - self._batches_seen, to_limit))
 
@@ -165,17 +132,18 @@ class Stream:
         return Samples(weights, places if samples.groups is None else samples.groups)
 
 
-def run_pass(model: nn.Module, training: Training, options: Options, ranks: Ranks, dropout: bool) -> FeaturePass:
+def run_pass(job: Job) -> FeaturePass:
+    model, options, ranks = job.model, job.options, job.ranks
     for part in model.modules():
         if isinstance(part, MultiDepthClassifier):
             part.read_all_depths()  # until `preserved` ends
-    with pass_modes(model, options.norm_stats == "auto", dropout) as running:
-        limit = training.run.sample_limit(2) if options.max_samples == "auto" else options.max_samples
-        stream = Stream(training.loader, limit, True, ranks, training.same_on_all_ranks)
-        reader = _find(model, stream, training, options, ranks, running.norms, dropout)
+    with pass_modes(model, options.norm_stats == "auto", job.dropout) as running:
+        limit = job.run.sample_limit(2) if options.max_samples == "auto" else options.max_samples
+        stream = Stream(job, job.loader, limit, by_class=True)
+        reader = _find(job, stream, running.norms)
         tasks, first = reader.tasks, list[tuple[Any, int, Reading]]()
         if options.max_samples == "auto":
-            limit = max(task.sample_limit(training.run) for task in tasks.values())
+            limit = max(task.sample_limit(job.run) for task in tasks.values())
         stream.choose(limit, all(task.by_class for task in tasks.values()))
         model.requires_grad_(False)
 
@@ -191,9 +159,9 @@ def run_pass(model: nn.Module, training: Training, options: Options, ranks: Rank
             for name, response in reading.responses.items():
                 tasks[name].add(response, samples.weights, samples.groups)
 
-        stream.run(read, add, training.progress and ranks.index == 0)
+        stream.run(read, add)
 
-    raise_faults(_totals(training.step.faults, ranks))
+    raise_faults(_totals(job.step.faults, ranks))
     for task in tasks.values():
         task.counts = _totals(task.counts, ranks)
         task.merge(ranks)
@@ -204,15 +172,7 @@ def run_pass(model: nn.Module, training: Training, options: Options, ranks: Rank
     return FeaturePass(tasks, first, None, reader.in_loss, statistics, reader.notes)
 
 
-def _find(
-    model: nn.Module,
-    stream: Stream,
-    training: Training,
-    options: Options,
-    ranks: Ranks,
-    norms: list[Any],
-    dropout: bool,
-) -> StepReader | DetectorReader:
+def _find(job: Job, stream: Stream, norms: list[Any]) -> StepReader | DetectorReader:
     """Return the reader for the model's detector if the step calls one, or else for the heads before its loss."""
 
     def on_first_batch(probe: Callable[[Any, int], T | None]) -> T:
@@ -225,28 +185,25 @@ def _find(
                 error.add_note("This happened while RGC ran one batch to find the head. forward= chooses what it runs.")
                 raise
 
-        if answers := [each for each in ranks.each(first_answer) if each is not None]:
+        if answers := [each for each in job.ranks.each(first_answer) if each is not None]:
             return answers[0]
-        if not any(ranks.gather(any(stream.peek()))):
+        if not any(job.ranks.gather(any(stream.peek()))):
             raise HeadInitError("The training loader is empty: it gave no batch to solve the head from.")
         raise HeadInitError(
             "The step gave no loss, or no gradient, on its first batches, so the head cannot be found. Pass forward=."
         )
 
-    adapters = adapter_types(model)
-    detector = find_detector(model, adapters, training.step, options) if adapters else None
-    if detector is not None:
+    adapters = adapter_types(job.model)
+    if detector := find_detector(job, adapters) if adapters else None:
         if on_first_batch(detector.is_called):
-            detector.start(training.trainable, norms)
+            detector.start(norms)
             return detector
-        if all(is_within(name, detector.name) for name in options.head_names or layers_of(model)):
+        if all(is_within(name, detector.name) for name in job.options.head_names or layers_of(job.model)):
             raise HeadInitError(
                 f"The step never calls the detector `{detector.name}`. Pass forward=, a function of the model and a "
                 "batch that calls it with images and targets, or name another head with head=."
             )
-    reader = StepReader(
-        model, training.step, options, training.trainable, not dropout, [detector.name] if detector else []
-    )
+    reader = StepReader(job, outside=[detector.name] if detector else [])
     reader.follow(on_first_batch(reader.find))
     return reader
 

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from rgc_lightning.capture.layers import Head, is_auxiliary, is_plain, is_within, layers_of, named_modules
 from rgc_lightning.capture.normalized import normalized_form
-from rgc_lightning.capture.trace import Counts, Step, Trace
+from rgc_lightning.capture.trace import Counts, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
+from rgc_lightning.heads.job import Job
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.tasks import TASKS
 from rgc_lightning.tasks.detection.adapter import ADAPTERS, DetectorAdapter
 from rgc_lightning.tasks.multi_depth import MultiDepth
-from rgc_lightning.tasks.task import Options, Reading, Response, StepTask, Task, Wiring
+from rgc_lightning.tasks.task import Reading, Response, StepTask, Task, Wiring
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _FORWARD = "forward=, a function from the model and a batch to the head's outputs"
@@ -42,27 +43,13 @@ class Finding(NamedTuple):
 class StepReader:
     """Runs a step as far as its loss, and reads each head's features and the loss's response to it.
 
-    Args:
-        model: What the step runs.
-        step: The step.
-        options: The user's.
-        trainable: The parameters that train.
-        mute_dropout: Whether to switch functional dropout off.
-        outside: The names of modules in which no head is looked for.
+    No head is looked for in the modules that `outside` names.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        step: Step,
-        options: Options,
-        trainable: set[Tensor],
-        mute_dropout: bool,
-        outside: list[str],
-    ) -> None:
-        self._model, self._step, self._options = model, step, options
-        self._trainable, self._mute_dropout, self._must_repeat = trainable, mute_dropout, True
-        layers = _candidates(model, options.head_names).items()
+    def __init__(self, job: Job, outside: list[str]) -> None:
+        self._model, self._step, self._options, self._trainable = job.model, job.step, job.options, job.trainable
+        self._mute_dropout, self._must_repeat = not job.dropout, True
+        layers = _candidates(job.model, job.options.head_names).items()
         self._layers = {name: layer for name, layer in layers if not any(is_within(name, each) for each in outside)}
         self._first: tuple[Any, Trace, Tensor | None] | None = None
         self.tasks: dict[str, Task] = {}
@@ -77,17 +64,14 @@ class StepReader:
         raise_faults(self._step.faults)
         reached = {name: call for (name, _), call in trace.calls_reaching_loss().items()}
         # Beside a head that trains, a frozen one is a teacher's.
-        names = [name for name in reached if self._trainable.intersection(self._layers[name].parameters())] or [
-            *reached
-        ]
+        training = [name for name in reached if self._trainable.intersection(self._layers[name].parameters())]
+        names = training or list(reached)
         once = sorted((name for name in names if trace.counts[name] == 1), key=is_auxiliary)
         trace.prefer_replay([(name, 0) for name in once])
         for name in once:
             reached[name].feeds_layer |= any(each.startswith(_LAYER_FUNCTIONS) for each in trace.names_after((name, 0)))
         last = [name for name in once if not reached[name].feeds_layer]
-        coupled = {
-            name: [other for other in last if other == name or _are_coupled(trace, name, other)] for name in once
-        }
+        coupled = {name: [other for other in last if _are_coupled(trace, name, other)] for name in once}
 
         plans = {}
         for name in once:
@@ -95,25 +79,17 @@ class StepReader:
             partners = [other for other in coupled[name] if reached[other].outputs.shape == call.outputs.shape]
             response = Response(trace, probe, _wiring(trace, probe, [name, *partners]), _for(labels, call.outputs))
             if task := next((task for task in TASKS if task.matches(response)), None):
-                form = (
-                    (Head, ())
-                    if is_plain(probe.layer)
-                    else normalized_form(name, probe.layer, call.inputs, call.outputs)
-                )
+                form = (Head, ()) if is_plain(probe.layer) else normalized_form(name, probe.layer, call)
                 plans[name] = Plan(task, response.wiring, form)
-        if (
-            once
-            and not plans
-            and not any(trace.gradient((name, 0), {(name, 0): _noise(reached[name].outputs)}).any() for name in once)
-        ):
+        pulls = (trace.gradient((name, 0), {(name, 0): _noise(reached[name].outputs)}).any() for name in once)
+        if once and not plans and not any(pulls):
             return None  # as under a Dice loss on empty masks
         self._check(trace, names, plans, coupled)
         self._first = batch, trace, labels
         trained = trace.parameters_reaching_loss().union(*(self._layers[name].parameters() for name in reached))
         in_loss = [name for name, each in self._model.named_parameters() if each in trained and each in self._trainable]
-        unsolved = [
-            name for name in self._layers if name not in plans and (name in last or self._is_idle(name, trace, plans))
-        ]
+        others = (name for name in self._layers if name not in plans)
+        unsolved = [name for name in others if name in last or self._is_idle(name, trace, plans)]
         return Finding(plans, unsolved, in_loss, trace.tape.muted_dropout, trace.repeat is not None)
 
     def follow(self, finding: Finding) -> None:
@@ -163,10 +139,7 @@ class StepReader:
 
     def _is_idle(self, name: str, trace: Trace, plans: dict[str, Plan]) -> bool:
         """Return whether a layer that the loss does not read is an auxiliary head, or the user's and never ran."""
-        weight, solved = (
-            Head(name, self._layers[name]).weight,
-            [Head(each, self._layers[each]).weight for each in plans],
-        )
+        weight, *solved = (Head(each, self._layers[each]).weight for each in (name, *plans))
         if is_auxiliary(name):
             return any(len(weight) == len(each) for each in solved)
         is_unused = name not in trace.counts and weight in self._trainable and not name.endswith("out_proj")
@@ -245,10 +218,10 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 
 def _are_coupled(trace: Trace, name: str, other: str) -> bool:
-    """Return whether the outputs of the head `other` change what the loss asks of the head `name`."""
+    """Return whether `other` is the head `name`, or one whose outputs change what the loss asks of that head."""
     own, theirs = trace.calls[name, 0].outputs, trace.calls[other, 0].outputs
     trials = ({(name, 0): torch.zeros_like(own), (other, 0): size * _noise(theirs)} for size in (0, 100))
-    return _differ(*(trace.gradient((name, 0), outputs) for outputs in trials))
+    return other == name or _differ(*(trace.gradient((name, 0), outputs) for outputs in trials))
 
 
 def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:

@@ -1,6 +1,5 @@
 """A step for a model that has none: call it, and apply the user's loss or the one that its targets suggest."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rgc_lightning.capture.trace import Counts, Step
+from rgc_lightning.capture.trace import Counts, Step, takes_two_arguments
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.find import LABEL_KEYS, adapter_types, find_labels
@@ -33,24 +32,18 @@ def forward_step(
     """Return a step that applies `loss` to the model's outputs, or to `options.forward`'s, and the batch's targets."""
     faults: Counts = defaultdict(int)
     criterion = loss or _LossOfTargets(options.ignore_index, faults)
-    adapters, parameters = adapter_types(model), inspect.signature(model.forward).parameters.values()
-    takes_targets = (
-        "" in adapters or len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    )
+    adapters = adapter_types(model)
+    takes_targets = "" in adapters or takes_two_arguments(model.forward)
     forward = options.forward or (_call_with_targets if adapters and takes_targets else _call)
 
     def run(batch: Any, index: int) -> Tensor:
         with precision():
             outputs = _outputs_in(forward(model, batch))
             if (targets := (options.get_labels or find_labels)(batch)) is None:
-                keys = (
-                    f"with the keys {list(batch)}" if isinstance(batch, Mapping) else f"of type {type(batch).__name__}"
-                )
-                raise HeadInitError(f"Cannot tell where the targets are in a batch {keys}. {_GET_LABELS}")
-            if (
-                loss and isinstance(targets, Tensor) and outputs.shape == (*targets.shape, 1)
-            ):  # which a loss would broadcast
-                outputs = outputs[..., 0]
+                form = f"with the keys {[*batch]}" if isinstance(batch, Mapping) else f"of type {type(batch).__name__}"
+                raise HeadInitError(f"Cannot tell where the targets are in a batch {form}. {_GET_LABELS}")
+            if loss and isinstance(targets, Tensor) and outputs.shape == (*targets.shape, 1):
+                outputs = outputs[..., 0]  # which the loss would broadcast
             return criterion(outputs, targets)
 
     return Step(prepare, run, faults)

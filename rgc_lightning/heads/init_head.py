@@ -8,11 +8,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rgc_lightning.arguments import taken_by
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.devices import send
 from rgc_lightning.gaussian.discriminant import Priors
-from rgc_lightning.heads.feature_pass import Training
 from rgc_lightning.heads.forward import Loss, forward_step
+from rgc_lightning.heads.job import Job
 from rgc_lightning.heads.solve import HeadReport, solve_heads
 from rgc_lightning.tasks.task import Calibration, NormStats, OnUnsupported, Options, Solver
 
@@ -56,7 +57,7 @@ def init_head(
     Raises:
         HeadInitError: If the model or the data cannot be solved. The model is then as it was.
     """
-    options = Options.among(locals())
+    options = Options(**taken_by(Options, locals()))
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         model = model.module
     like = next(model.parameters(), torch.empty(0))
@@ -68,9 +69,9 @@ def init_head(
 
     step = forward_step(model, options, lambda batch: apply_to_collection(batch, Tensor, move), loss=loss)
     trainable: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
-    training = Training(loader=dataloader, step=step, trainable=trainable, has_loss=False, progress=verbose)
     ranks = Ranks(distributed, like.device)
-    report, change = solve_heads(model, lambda: training, options, ranks)
+    job = Job(model, options, ranks, dataloader, step, trainable, has_loss=False, progress=verbose)
+    report, change = solve_heads(model, options, lambda: job)
     if verbose and ranks.index == 0:
         print(report)
     change.apply()

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from rgc_lightning.capture.layers import change_with_copies, check_model
-from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, device_of, isolated_randomness, preserved, training_norms
 from rgc_lightning.errors import HeadInitError
-from rgc_lightning.heads.feature_pass import FeaturePass, Training, run_pass
+from rgc_lightning.heads.feature_pass import FeaturePass, run_pass
+from rgc_lightning.heads.job import Job
 from rgc_lightning.heads.verify import verify
 from rgc_lightning.tasks.learned import learned_outputs
 from rgc_lightning.tasks.reference import reference_heads
@@ -80,8 +80,7 @@ class HeadReport:
             unit = "classes" if self.task != "regression" else "output" if self.classes == 1 else "outputs"
             source = "" if self.images is None else f" of {self.images:,} images"
             line += (
-                f" for {self.task}: {self.rows:,} rows{source}, {self.classes:,} "
-                f"{unit}, ridge {self.ridge:.3g}, "
+                f" for {self.task}: {self.rows:,} rows{source}, {self.classes:,} {unit}, ridge {self.ridge:.3g}, "
                 f"scale {self.scale:.3g}, held-out {', '.join(scores) or 'score unknown'}, {self.seconds:.1f} s"
             )
         notes = list(self.notes)
@@ -91,19 +90,15 @@ class HeadReport:
         return " ".join([f"{line}.", *notes])
 
 
-def solve_heads(
-    model: nn.Module, describe: Callable[[], Training], options: Options, ranks: Ranks
-) -> tuple[HeadReport, Change]:
+def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job]) -> tuple[HeadReport, Change]:
     """Return a report, and the verified change that gives `model` its heads. The model itself is left as it was."""
     started = time.perf_counter()
     try:
         check_model(model)
         with torch.inference_mode(False), isolated_randomness(device_of(model)):
-            training = ranks.own(describe)
-            loaders = training.loader, *(training.own or ())[:1]
-            data = [getattr(loader, part, None) for loader in loaders for part in ("dataset", "collate_fn")]
-            with isolated_randomness(device_of(model), *data):
-                report, change = _solve_and_verify(model, training, options, ranks)
+            job = describe()
+            with isolated_randomness(device_of(model), job.loader, *(job.own or ())[:1]):
+                report, change = _solve_and_verify(job)
     except HeadInitError as error:
         if options.on_unsupported == "raise":
             raise
@@ -111,15 +106,13 @@ def solve_heads(
     return replace(report, seconds=time.perf_counter() - started), change
 
 
-def _solve_and_verify(
-    model: nn.Module, training: Training, options: Options, ranks: Ranks, dropout: bool = False
-) -> tuple[HeadReport, Change]:
-    choices = ['norm_stats="running"'] * (options.norm_stats == "running" and bool(training_norms(model)))
-    choices += ["dataloader= or forward="] * (training.own is not None)
-    with preserved(model):
-        found = run_pass(model, training, options, ranks, dropout)
-        solutions, kept = ranks.first(lambda: _solve(model, found, training, options))
-        mismatches, notes = verify(model, found, solutions, training, options, ranks, bool(choices))
+def _solve_and_verify(job: Job) -> tuple[HeadReport, Change]:
+    choices = ['norm_stats="running"'] * (job.options.norm_stats == "running" and bool(training_norms(job.model)))
+    choices += ["dataloader= or forward="] * (job.own is not None)
+    with preserved(job.model):
+        found = run_pass(job)
+        solutions, kept = job.ranks.first(lambda: _solve(job, found))
+        mismatches, notes = verify(job, found, solutions, bool(choices))
 
     for name, (description, mended) in mismatches.items():
         if choices:
@@ -127,13 +120,13 @@ def _solve_and_verify(
             warnings.warn(notes[-1], stacklevel=1)
         elif mended is not None:
             solutions[name] = mended
-        elif not (dropout or isinstance(training.loader, Iterator)) and training.will_train:
-            return _solve_and_verify(model, training, options, ranks, dropout=True)
+        elif not (job.dropout or isinstance(job.loader, Iterator)) and job.will_train:
+            return _solve_and_verify(replace(job, dropout=True))
         else:
             raise HeadInitError(f"{description}. The closed form does not suit this step, so the head is as it was.")
-    notes += ["The head was solved with dropout on, because training's loss was too high without."] * dropout
+    notes += ["The head was solved with dropout on, because training's loss was too high without."] * job.dropout
     notes += [reason if len(found.tasks) == 1 else f"`{name}`: {reason}" for name, reason in kept.items()]
-    report = HeadReport(status="kept", heads=tuple(found.tasks), notes=(*training.notes, *found.notes, *notes))
+    report = HeadReport(status="kept", heads=tuple(found.tasks), notes=(*job.notes, *found.notes, *notes))
     if not solutions:
         return report, Change({})
 
@@ -145,7 +138,7 @@ def _solve_and_verify(
         notes += solution.notes
         if solution.score is not None:
             scores[f"{name}/" * bool(place) + found.tasks[name].score_name] = solution.score
-    change = change_with_copies(model, training.holders, values, found.in_loss)
+    change = change_with_copies(job.model, job.holders, values, found.in_loss)
     notes += ["Its copies, such as a weight average, have the same head."] * (len(change.values) > len(values))
     name, main = next(iter(solutions.items()))
     figures = {figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")}
@@ -153,23 +146,19 @@ def _solve_and_verify(
     return replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures), change
 
 
-def _solve(
-    model: nn.Module, found: FeaturePass, training: Training, options: Options
-) -> tuple[dict[str, Solution], dict[str, str]]:
+def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str, str]]:
     """Return the solutions, with whatever their heads have learned left in them, and why the other heads are kept."""
-    heads = {name: task.head for name, task in found.tasks.items()}
-    references = reference_heads(model, heads, options.reference) if options.calibration == "pretrained" else {}
+    options, heads = job.options, {name: task.head for name, task in found.tasks.items()}
+    references = reference_heads(job.model, heads, options.reference) if options.calibration == "pretrained" else {}
     solutions, kept = {}, {}
     for name, task in found.tasks.items():
-        if training.trainable and training.trainable.isdisjoint(task.head.layer.parameters()) and not options.overwrite:
+        if job.trainable and job.trainable.isdisjoint(task.head.layer.parameters()) and not options.overwrite:
             kept[name] = f"It is frozen. {_OVERWRITE}"
             continue
-        is_final = options.calibration == "auto" and not (training.will_train and task.wiring.backbone_trains)
+        is_final = options.calibration == "auto" and not (job.will_train and task.wiring.backbone_trains)
         calibration = "predictive" if is_final else options.calibration
-        solution, old = (
-            task.solve(Conditions(calibration, bool(found.statistics), references.get(name))),
-            task.head.read(),
-        )
+        solution = task.solve(Conditions(calibration, bool(found.statistics), references.get(name)))
+        old = task.head.read()
         if options.overwrite or not (learned := learned_outputs(task.head, old, solution, task.is_softmax)).any():
             if solution.obstacle:
                 kept[name] = solution.obstacle
@@ -178,9 +167,7 @@ def _solve(
         elif learned[solution.present].all() or (head := task.extend(solution, old, learned)) is None:
             kept[name] = f"It is trained already. {_OVERWRITE}"
         else:
-            note = (
-                f"{int(learned.sum()):,} of its {len(learned):,} outputs are trained already, and keep their weights."
-            )
-            notes = *solution.notes, note
+            count = f"{int(learned.sum()):,} of its {len(learned):,}"
+            notes = *solution.notes, f"{count} outputs are trained already, and keep their weights."
             solutions[name] = replace(solution, head=head, is_whole=False, score=None, absent_classes=(), notes=notes)
     return solutions, kept

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rgc_lightning.capture.layers import Head, change_with_copies
 from rgc_lightning.capture.ranks import Ranks
@@ -21,11 +21,14 @@ from rgc_lightning.capture.trace import Key, Step, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
-from rgc_lightning.heads.feature_pass import FeaturePass, Stream, Training
-from rgc_lightning.tasks.task import Options, Reading, Solution, Task
+from rgc_lightning.heads.feature_pass import FeaturePass, Stream
+from rgc_lightning.heads.job import Job
+from rgc_lightning.tasks.task import Reading, Solution, Task
 
 # Outputs are tried at these multiples of their distance from a centre, to tell their ranking from their sharpness.
 _FACTORS = (1, 4, 1 / 4, 1 / 16, 1 / 64, 0)
+
+_Steps = list[tuple[Trace, dict[Key, Tensor]]]  # each with the heads' outputs for it
 
 
 class Gains(NamedTuple):
@@ -44,13 +47,7 @@ class Mismatch(NamedTuple):
 
 
 def verify(
-    model: nn.Module,
-    found: FeaturePass,
-    solutions: dict[str, Solution],
-    training: Training,
-    options: Options,
-    ranks: Ranks,
-    is_chosen: bool,
+    job: Job, found: FeaturePass, solutions: dict[str, Solution], is_chosen: bool
 ) -> tuple[dict[str, Mismatch], list[str]]:
     """Write `solutions` for a while, and return the heads whose loss in training is far from the solve's, and notes.
 
@@ -58,38 +55,36 @@ def verify(
     """
     if not solutions:
         return {}, []
+    model, ranks = job.model, job.ranks
     heads, solved = {name: found.tasks[name].head for name in solutions}, {n: s.head for n, s in solutions.items()}
     first = found.first[: min(filter(None, ranks.gather(len(found.first))), default=0)]  # steps may hold collectives
     values = {tensor: value for name, head in heads.items() for tensor, value in head.values(solved[name]).items()}
-    modes = nullcontext() if training.will_train else pass_modes(model, options.norm_stats == "auto", dropout=False)
+    modes = nullcontext() if job.will_train else pass_modes(model, job.options.norm_stats == "auto", dropout=False)
 
     def run(step: Step, batches: Iterable[tuple[Any, int]]) -> list[Trace]:
         layers = {name: head.layer for name, head in heads.items()}
-        traces = [Trace(step, step.prepared(*each), each[1], layers, not training.will_train, True) for each in batches]
+        traces = [Trace(step, step.prepared(*each), each[1], layers, not job.will_train, True) for each in batches]
         traces = [trace for trace in traces if trace.loss is not None and trace.calls]
         for trace in traces:
             trace.prefer_replay(list(trace.calls)[:1])
         return traces
 
     # The copies too, because one of them may be the teacher in the loss.
-    with change_with_copies(model, training.holders, values, found.in_loss).applied(), modes:
+    with change_with_copies(model, job.holders, values, found.in_loss).applied(), modes:
         outputs = ranks.own(lambda: [_written_outputs(heads, solved, reading) for *_, reading in first])
         predicted = [(each.trace, given) for (*_, each), given in zip(first, outputs, strict=True) if each.trace]
-        if training.own is None:
-            batches = [(batch, index) for batch, index, _ in first if predicted or training.has_loss]
-            real = ranks.own(lambda: run(training.step, batches))
+        if job.own is None:
+            batches = [(batch, index) for batch, index, _ in first if predicted or job.has_loss]
+            real = ranks.own(lambda: run(job.step, batches))
         else:
-            loader, step = training.own
+            loader, step = job.own
             try:
-                stream = Stream(loader, None, False, ranks, training.same_on_all_ranks)
+                stream = Stream(job, loader, limit=None, by_class=False)
                 real = ranks.own(lambda: run(step, itertools.islice(stream.peek(), len(first))))
             except Exception as error:  # it may be the reason why the user chose another
                 return {}, [f"The head is unchecked, because `training_step` cannot run yet ({type(error).__name__})."]
-        limits = 0.5 if is_chosen else 0.25, options.calibration == "auto", training.will_train
-        checks = {
-            name: _check_loss(found.tasks[name], each, predicted, real, *limits, ranks)
-            for name, each in solutions.items()
-        }
+        share = 0.5 if is_chosen else 0.25
+        checks = {name: _check_loss(job, found.tasks[name], solutions[name], predicted, real, share) for name in heads}
     return {name: mismatch for name, mismatch in checks.items() if mismatch}, []
 
 
@@ -111,31 +106,17 @@ def _written_outputs(heads: dict[str, Head], solved: dict[str, LinearHead], read
 
 
 def _check_loss(
-    task: Task,
-    solution: Solution,
-    predicted: list[tuple[Trace, dict[Key, Tensor]]],
-    real: list[Trace],
-    share_to_keep: float,
-    may_scale: bool,
-    smoothing: bool,
-    ranks: Ranks,
+    job: Job, task: Task, solution: Solution, predicted: _Steps, real: list[Trace], share_to_keep: float
 ) -> Mismatch | None:
-    """Return how the `real` steps' loss falls short for `task`'s head, if it does. All ranks get the same answer.
+    """Return how the loss falls short for `task`'s head, if it does. All ranks get the same answer.
 
-    Args:
-        task: The head's.
-        solution: Its gain on held-out rows caps the prediction: the pass's own batches were fitted, and show more.
-        predicted: Steps of the pass, each with the written heads' outputs for it.
-        real: Steps as training will run them.
-        share_to_keep: Of the predicted gain. Dropout takes some of it.
-        may_scale: Whether the head's sharpness is ours to choose. If not, only how its outputs rank is checked.
-        smoothing: Whether the loss's label smoothing counts. It does not if the head is only going to predict.
-        ranks: Each has its own steps.
+    The `real` steps run as in training, and must have a `share_to_keep` of the gain on the `predicted` steps of the
+    pass, since dropout takes some. Those were fitted, so the solution's gain on held-out rows caps theirs.
     """
     actual = [(trace, {key: call.outputs.detach() for key, call in trace.calls.items()}) for trace in real]
-    mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), ranks)
+    mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), job.ranks)
     centres = (0 * mean, mean) if task.is_softmax else (mean, 0 * mean)
-    expected, found = (_gains(task, steps, centres, smoothing, ranks) for steps in (predicted, actual))
+    expected, found = (_gains(job, task, steps, centres) for steps in (predicted, actual))
     if found is None:
         return None
     name = f"`{task.head.name}`"
@@ -147,8 +128,9 @@ def _check_loss(
             return Mismatch(
                 f"With the solved {name}, the training loss is {found.loss:.3g}, not the predicted {expected.loss:.3g}"
             )
-    # Scaling would change what a head has learned, and a cosine head has no scale.
-    if not (may_scale and solution.is_whole and not task.head.row_norm and found.by_factor[1] < -found.noise):
+    # Scaling would change a sharpness that the user chose, or what a head has learned. A cosine head has no scale.
+    may_scale = job.options.calibration == "auto" and solution.is_whole and not task.head.row_norm
+    if not (may_scale and found.by_factor[1] < -found.noise):
         return None
     description = f"With the solved {name}, the training loss is {found.loss:.3g}, above that of constant outputs"
     factor = max(_FACTORS[2:], key=found.by_factor.__getitem__)
@@ -169,13 +151,7 @@ def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -
 
 
 @torch.no_grad()
-def _gains(
-    task: Task,
-    steps: list[tuple[Trace, dict[Key, Tensor]]],
-    centres: tuple[Tensor, Tensor],
-    smoothing: bool,
-    ranks: Ranks,
-) -> Gains | None:
+def _gains(job: Job, task: Task, steps: _Steps, centres: tuple[Tensor, Tensor]) -> Gains | None:
     """Return the gains about the first of two constant outputs, `centres`, beside the better of the two."""
     head, losses, samples = task.head, [], 0
     for trace, outputs in steps:
@@ -189,8 +165,9 @@ def _gains(
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))
                 for key, each in own.items()
             }
-            losses.append(trace.loss_at(outputs | moved, smoothing=smoothing).float().nan_to_num(math.inf, math.inf))
-    shares = ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))
+            loss = trace.loss_at(outputs | moved, smoothing=job.will_train)  # a head that only predicts is not smoothed
+            losses.append(loss.float().nan_to_num(math.inf, math.inf))
+    shares = job.ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))
     if not (batches := [batch for share, _ in shares for batch in share]):
         return None
     *scaled, at_other = (sum(column) / len(batches) for column in zip(*batches, strict=True))

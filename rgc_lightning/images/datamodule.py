@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import progress, say
 from rgc_lightning.images import cache, summary
 from rgc_lightning.images.dataset import DecodedSet, Source
@@ -26,7 +27,6 @@ from rgc_lightning.images.partition import Partition
 from rgc_lightning.images.provenance import Provenance
 from rgc_lightning.images.spec import InputSpec
 from rgc_lightning.output.spreadsheet import write_csv
-from rgc_lightning.ranges import expect
 
 Choice = bool | Literal["auto"]
 _FIRST_LOOK = 64  # training images from which the decoding is chosen, before all of them confirm it
@@ -57,8 +57,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         super().__init__()
         expect("at least 1", image_size=image_size, batch_size=batch_size)
         expect("at least 0 and under 1", val_fraction=val_fraction)
-        if flip not in (True, False, "auto"):
-            raise ValueError(f'Expected `flip` to be true, false or "auto", got {flip!r}.')
+        expect_one_of((True, False, "auto"), flip=flip)
         if pixel_range is not None and not (len(pixel_range) == 2 and 0 < pixel_range[1] - pixel_range[0] < math.inf):
             raise ValueError(f"Expected `pixel_range` to be [low, high], such as [0, 4095], got {pixel_range}.")
         self.root = Path(root).expanduser().absolute()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from rgc_lightning.images.listing import Sample
 from rgc_lightning.images.targets import Targets
 
 _HOST_BATCH = 64
-_Item = TypeVar("_Item")
 
 
 class Source(NamedTuple):
@@ -37,7 +36,7 @@ class Source(NamedTuple):
     device: torch.device
 
 
-class DecodedSet(Dataset[_Item], ABC):
+class DecodedSet(Dataset[Any], ABC):
     """The readable samples of a `Source`. A DataLoader over it comes from `loaders`.
 
     Pixels come from the device after `cache_on_device`, else from the memory map, else from the files.
@@ -66,6 +65,9 @@ class DecodedSet(Dataset[_Item], ABC):
         self._leave_out({self.samples[index].path: reason for index, reason in source.scan.errors.items()})
 
     @abstractmethod
+    def __getitems__(self, indices: list[int]) -> tuple[Any, Any]: ...
+
+    @abstractmethod
     def _mirror_sample(self) -> tuple[list[Tensor], list[str]]:
         """Return a few images or objects of each class, as `mirror.shrink` leaves them, with their classes."""
 
@@ -77,6 +79,9 @@ class DecodedSet(Dataset[_Item], ABC):
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return tuple(column[0] for column in self.__getitems__([index]))
 
     def cache_on_device(self, room: int) -> int:
         """Keep the pixels on the device from now on, if they fit in `room` bytes. Return the bytes taken."""
@@ -118,7 +123,7 @@ class DecodedSet(Dataset[_Item], ABC):
         return np.stack(images)
 
 
-class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
+class ImageSet(DecodedSet):
     """Normalised images and their `targets`. A view of the whole image is cropped at random, to `min_area` or more."""
 
     crops_at_random = True  # if not, as evaluation crops, with no second decoding
@@ -133,10 +138,6 @@ class ImageSet(DecodedSet[tuple[Tensor, Tensor]]):
         self._aspects = torch.ones_like(aspects) if view.decoding.squash else aspects
         self._is_uncropped = are_strips(aspects) & view.decoding.squash
         self.cropped_strips = int((are_strips(aspects) & ~self._is_uncropped).sum())
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        images, labels = self.__getitems__([index])
-        return images[0], labels[0]
 
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
         targets = send(self.targets[indices], self.device)

@@ -17,7 +17,7 @@ def training_loader(dataset: DecodedSet, batch_size: int, trainer: Trainer | Non
     whole, rest = divmod(math.ceil(len(dataset) / _ranks(trainer)[0]), batch_size)
     drop_last = whole > 0 and 0 < 2 * rest <= batch_size
     if trainer is None:
-        return DataLoader(dataset, batch_size, shuffle=True, drop_last=drop_last, collate_fn=already_batched)
+        return DataLoader(dataset, batch_size, shuffle=True, drop_last=drop_last, collate_fn=tuple)
     # On one device too: its order depends only on the seed and the epoch, so a resumed run sees the same batches.
     sampler: Any = DistributedSampler(dataset, *_ranks(trainer), seed=int(os.environ.get("PL_GLOBAL_SEED", 0)))
     return _loader(dataset, batch_size, sampler, drop_last)
@@ -25,11 +25,6 @@ def training_loader(dataset: DecodedSet, batch_size: int, trainer: Trainer | Non
 
 def evaluation_loader(dataset: DecodedSet, batch_size: int, trainer: Trainer | None) -> DataLoader:
     return _loader(dataset, batch_size, EachRowOnce(dataset, *_ranks(trainer)), drop_last=False)
-
-
-def already_batched(batch: Any) -> Any:
-    """The collate function for a `DecodedSet`."""
-    return batch
 
 
 class EachRowOnce(DistributedSampler[int]):
@@ -51,7 +46,5 @@ def _ranks(trainer: Trainer | None) -> tuple[int, int]:
 
 def _loader(dataset: DecodedSet, batch_size: int, sampler: DistributedSampler[int], drop_last: bool) -> DataLoader:
     # With a generator of its own, starting a loader draws nothing from the stream that augmentation uses.
-    generator = torch.Generator()
-    return DataLoader(
-        dataset, batch_size, sampler=sampler, drop_last=drop_last, collate_fn=already_batched, generator=generator
-    )
+    settings: dict[str, Any] = {"collate_fn": tuple, "generator": torch.Generator()}
+    return DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **settings)

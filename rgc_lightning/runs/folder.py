@@ -6,6 +6,7 @@ import json
 import math
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,12 @@ BEST, LAST, CONFIG, METRICS, PAGE = "best.ckpt", "last.ckpt", "config.yaml", "me
 def new_folder(root: Path, command: str) -> Path:
     """Make and return a folder under `root` that no other run has. Only rank 0 writes, so only it makes one."""
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}"
+    rank_zero_only(root.mkdir)(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         folder = root / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            rank_zero_only(folder.mkdir)(parents=True)
-        except FileExistsError:
-            if root.is_dir():
-                continue
-            raise
-        break
+        with suppress(FileExistsError):
+            rank_zero_only(folder.mkdir)()
+            break
     return folder
 
 

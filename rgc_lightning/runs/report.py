@@ -1,4 +1,4 @@
-"""What a run tells its user: the progress bar, the evaluation's files, the page and the closing lines."""
+"""What a run tells its user: the evaluation's files, the page and the closing lines."""
 
 import math
 import shlex
@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback
 from lightning.pytorch.loggers import WandbLogger
 
 from rgc_lightning.console import say
@@ -17,23 +16,12 @@ from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.images.summary import write_copies
 from rgc_lightning.runs import folder as folders
 from rgc_lightning.runs.page import top_suspects, write_report_page
-from rgc_lightning.runs.progress_bar import RunProgressBar
 from rgc_lightning.runs.result import Result, result_of
 from rgc_lightning.runs.settings import nest
 from rgc_lightning.training.module import FineTuneModule
 
 if TYPE_CHECKING:
     from rgc_lightning.runs.run import Run
-
-
-def with_reporting(run: "Run", options: dict[str, Any]) -> dict[str, Any]:
-    """Return the Trainer's `options` with the progress bar and the evaluation among its callbacks."""
-    callbacks: list[Callback] = list(options["callbacks"])
-    has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
-    if options["enable_progress_bar"] is not False and not has_bar:
-        callbacks.append(RunProgressBar())
-    callbacks += [run.evaluation] if run.evaluation else []
-    return options | {"callbacks": callbacks, "enable_model_summary": bool(options["enable_model_summary"])}
 
 
 def finish(run: "Run", results: Sequence[Mapping[str, float]] | None) -> dict[str, Any]:

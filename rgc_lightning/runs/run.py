@@ -22,6 +22,7 @@ from rgc_lightning.finetune.solve_only import SolveOnly
 from rgc_lightning.images.datamodule import SplitDataModule
 from rgc_lightning.runs import backbones, report, tracking
 from rgc_lightning.runs import folder as folders
+from rgc_lightning.runs.progress_bar import RunProgressBar
 from rgc_lightning.runs.random_head import RandomHead
 from rgc_lightning.runs.resume import Origin
 from rgc_lightning.runs.schema import create_parser, settings_of
@@ -106,8 +107,9 @@ class Run:
         options["callbacks"] = self._callbacks(options)
         options["logger"] = self._loggers(options["logger"]) or False
         options["plugins"] = options["plugins"] or AtomicCheckpointIO()
+        options["enable_model_summary"] = bool(options["enable_model_summary"])
         options.update(enable_checkpointing=self.command == "fit", default_root_dir=self.folder)
-        return Trainer(**report.with_reporting(self, options))
+        return Trainer(**options)
 
     def execute(self) -> dict[str, Any]:
         """Run the command and return the contents of its metrics.json."""
@@ -181,7 +183,10 @@ class Run:
             callbacks = [self.curve, *start, *callbacks, writer]
         else:
             callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
-        return callbacks
+        has_bar = any("ProgressBar" in type(callback).__name__ for callback in callbacks)
+        if options["enable_progress_bar"] is not False and not has_bar:
+            callbacks.append(RunProgressBar())
+        return callbacks + _as_list(self.evaluation)
 
     def _loggers(self, given: Any) -> list[Logger]:
         loggers: list[Logger] = [CSVLogger(self.folder, name="logs")] if given in (None, True) else _as_list(given)

@@ -36,7 +36,7 @@ def with_added_classes(old: LinearHead, learned: Tensor, model: Discriminant, ri
     counts = F.pad(model.counts[present], (0, 1))
     logits = held_out_logits(residuals[:, None], labels[:, None], F.pad(offsets, (0, 0, 0, 1)), counts)
 
-    kept = LinearHead(old.weight[learned], old.bias[learned])
+    kept = old.at(learned)
     average = LinearHead(kept.weight.mean(0), kept.bias.mean())
     length = (kept.centred() if learned.sum() > 1 else kept).weight.norm(dim=1).mean()
     factor = length / new.weight.norm(dim=1).mean().clamp(min=1e-30)
@@ -48,7 +48,7 @@ def with_added_classes(old: LinearHead, learned: Tensor, model: Discriminant, ri
 
     places = (is_new.cumsum(0) - 1).clamp(min=0)[numbers]
     absent = average._replace(bias=average.bias - float(bias))  # never above the best old class
-    return old.where(learned, LinearHead(*(part[places] for part in new)).where(present, absent))
+    return old.where(learned, new.at(places).where(present, absent))
 
 
 def _threshold(margins: Tensor, labels: Tensor, is_new: Tensor) -> Tensor:

@@ -89,10 +89,9 @@ class Classification(StepTask):
             strength = strength.masked_fill((labels < 0) & (counts["followed"] > 0) & (counts["zeros"] > 0), 0)
         counts["mixed"] += (is_changed & (strength > 0)).sum()
         is_counted = strength[:256] > 0
-        counts["pairs"] += is_counted.sum() * (is_counted.sum() - 1)
-        counts["pairs of one class"] += (
-            (classes[:256] == classes[:256].T) & is_counted & is_counted.T
-        ).sum() - is_counted.sum()
+        are_paired = (is_counted & is_counted.T).triu(1)
+        counts["pairs"] += are_paired.sum()
+        counts["pairs of one class"] += (are_paired & (classes[:256] == classes[:256].T)).sum()
         return classes, strength
 
     @override
@@ -102,10 +101,8 @@ class Classification(StepTask):
         if not present.any():
             raise HeadInitError("No row is left to solve the head from: every label is ignored.")
         by_chance = float((model.counts / model.counts.sum()).square().sum())
-        if (
-            conditions.batch_statistics
-            and self.counts["pairs of one class"] > self.counts["pairs"] * (1 + by_chance) / 2
-        ):
+        is_sorted = self.counts["pairs of one class"] > self.counts["pairs"] * (1 + by_chance) / 2
+        if conditions.batch_statistics and is_sorted:
             raise HeadInitError(
                 "The batches come sorted by class, so BatchNorm would subtract each class's mean. Shuffle them, or "
                 'pass norm_stats="running".'
@@ -178,10 +175,7 @@ class Classification(StepTask):
         """Fit the present classes' `head` to the layer and its loss, and return the factor that this applied too."""
         # An absent class starts just under the average one: never predicted, yet near enough to be learned.
         average = LinearHead(head.weight.mean(0), head.bias.mean() - math.log(2))
-        head = LinearHead(*(part[model.numbers] for part in head)).where(
-            send(model.counts > 0, head.bias.device), average
-        )
-        factor = 1.0
+        head, factor = head.at(model.numbers).where(send(model.counts > 0, head.bias.device), average), 1.0
         if self.head.bias is None:
             head = absorb_bias(head.centred(), model.centre, model.total_covariance())
         if conditions.reference is not None:

@@ -49,10 +49,10 @@ class _Dense(StepTask):
         weights, groups = (send(each, targets.device) for each in (weights, groups))
         strengths = weighted(strengths, weights)
         strata, ignored = self._strata(targets, strengths)
-        inputs, outputs = self.head.features(response.call.inputs), response.call.outputs.detach()
+        inputs = self.head.features(response.call.inputs)
         for sample in range(len(targets)):
             kept, repeats = subsample(strata[sample], ignored, _POSITIONS)
-            features = grid_of(self.head.layer, [(inputs[sample], outputs[sample])]).features(kept)
+            features = grid_of(self.head.layer, [inputs[sample]]).features(kept)
             rows = features, targets[sample, kept], (repeats * strengths[sample, kept].t()).t()
             self.summaries[0].update(Rows(*rows, groups[sample].expand(len(kept))))
 

@@ -1,7 +1,5 @@
 """The pretrained head that the paper's calibration matches."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -35,10 +33,9 @@ def reference_heads(model: nn.Module, heads: dict[str, Head], reference: nn.Modu
 
 
 def _reload_classifiers(model: nn.Module, head: str) -> list[nn.Module]:
-    owners: dict[str, Any] = {
-        name: module for name, module in named_modules(model).items() if hasattr(module, "pretrained_cfg")
-    }
-    configs = [module.pretrained_cfg for name, module in owners.items() if is_within(head, name) or len(owners) == 1]
+    found = {name: getattr(module, "pretrained_cfg", None) for name, module in named_modules(model).items()}
+    owners = {name: config for name, config in found.items() if config}
+    configs = [config for name, config in owners.items() if is_within(head, name) or len(owners) == 1]
     if not configs or not configs[-1].get("num_classes"):
         return []
     import timm

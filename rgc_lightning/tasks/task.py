@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get
 import torch
 from torch import Tensor, nn
 
+from rgc_lightning.arguments import expect_one_of
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.trace import Call, Counts, Trace
@@ -19,7 +20,6 @@ from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
 from rgc_lightning.gaussian.discriminant import Priors, Ridge
 
 Calibration = Literal["auto", "predictive", "pretrained", "none"]
-MaxSamples = int | Literal["auto"] | None
 NormStats = Literal["auto", "running"]
 OnUnsupported = Literal["raise", "skip"]
 Solver = Literal["gaussian", "logistic"]
@@ -36,7 +36,7 @@ class Options:
     priors: Priors = "empirical"
     norm_stats: NormStats = "auto"
     solver: Solver = "gaussian"
-    max_samples: MaxSamples = "auto"
+    max_samples: int | Literal["auto"] | None = "auto"
     get_labels: Callable[[Any], Any] | None = None
     forward: Callable[[Any, Any], Any] | None = None
     ignore_index: int = -100
@@ -45,19 +45,14 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(type(self)).items():
-            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
-                raise ValueError(f"Expected `{name}` to be one of {get_args(hint)}, got {getattr(self, name)!r}.")
+            if get_origin(hint) is Literal:
+                expect_one_of(get_args(hint), **{name: getattr(self, name)})
         if self.ridge != "auto" and not (isinstance(self.ridge, int | float) and 0 <= self.ridge < math.inf):
             raise ValueError(f'Expected `ridge` to be "auto" or a number of at least 0, got {self.ridge!r}.')
         if self.max_samples not in ("auto", None) and not (isinstance(self.max_samples, int) and self.max_samples > 0):
             raise ValueError(f'Expected `max_samples` to be "auto", None or at least 1, got {self.max_samples!r}.')
         if self.reference is not None and self.calibration != "pretrained":
             raise ValueError('`reference` is only used by calibration="pretrained". Pass that too, or leave it out.')
-
-    @classmethod
-    def among(cls, arguments: dict[str, Any]) -> "Options":
-        """Take the options from a function's `arguments`, which spell them out for editors and for LightningCLI."""
-        return cls(**{name: arguments[name] for name in cls.__annotations__})
 
     @property
     def head_names(self) -> list[str]:
@@ -75,10 +70,9 @@ class RunLength(NamedTuple):
 
         A forward pass costs a third of a training step, so half of the samples add a sixth to the run at most.
         """
-        plain, limit = (
-            min(max(most, 20 * count), max(fewest, 10 * count, share * self.training)) for count in (0, classes)
-        )
-        return int(self.epoch_limit if self.epoch_limit < plain else limit)
+        plain = min(most, max(fewest, share * self.training))
+        for_classes = min(max(most, 20 * classes), max(fewest, 10 * classes, share * self.training))
+        return int(self.epoch_limit if self.epoch_limit < plain else for_classes)
 
 
 class Wiring(NamedTuple):

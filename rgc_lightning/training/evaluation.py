@@ -1,11 +1,13 @@
 """A model's result on each image of a validation or a test."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
@@ -31,12 +33,8 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         self._kept: list[Any] = []
 
     @abstractmethod
-    def _keep(self, outputs: Any, batch: Any) -> Any:
-        """Return what is needed of a step's outputs."""
-
-    @abstractmethod
-    def _rows(self, kept: list[Any]) -> Iterator[Any]:
-        """Yield what was kept, image by image, in a form that can be sent to other ranks."""
+    def _keep(self, outputs: Any, batch: Any) -> Tensor | list[Any]:
+        """Return what is needed of a step's outputs, with a row for each image."""
 
     @abstractmethod
     def _outcome(self, sample: Sample, row: Any) -> _Outcome: ...
@@ -61,29 +59,21 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         return {}
 
     @override
-    def on_validation_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         self._kept.append(self._keep(outputs, batch))
 
     @override
-    def on_test_batch_end(self, *args: Any) -> None:
-        self.on_validation_batch_end(*args)
-
-    @override
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._collect(trainer, trainer.val_dataloaders, pl_module.class_names)
-
-    @override
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._collect(trainer, trainer.test_dataloaders, pl_module.class_names)
-
-    def _collect(self, trainer: Trainer, loader: Any, names: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         dataset: DecodedSet = loader.dataset
-        rows, self._kept = dict(zip(loader.sampler, self._rows(self._kept), strict=False)), []
+        kept = torch.cat(self._kept).tolist() if isinstance(self._kept[0], Tensor) else chain(*self._kept)
+        rows, self._kept = dict(zip(loader.sampler, kept, strict=False)), []
         for share in Ranks(trainer.world_size > 1).gather(rows):
             rows = rows | share
-        self.folder, self.unreadable, self.class_names = dataset.folder, dataset.unreadable, names
+        self.folder, self.unreadable, self.class_names = dataset.folder, dataset.unreadable, pl_module.class_names
         self.decoding, self.copies = dataset.decoder.decoding, dataset.copies
         self.groups, self.split = dataset.groups[sorted(rows)].tolist(), dataset.samples[0].split
         self.outcomes = [self._outcome(dataset.samples[index], rows[index]) for index in sorted(rows)]
+
+    on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
+    on_test_epoch_end = on_validation_epoch_end

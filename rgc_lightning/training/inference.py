@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import progress, say
 from rgc_lightning.devices import send
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.listing import examples, is_image, visible_files
 from rgc_lightning.output.spreadsheet import Cell, write_csv
-from rgc_lightning.ranges import expect
 from rgc_lightning.training.module import FineTuneModule
 
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -54,8 +54,7 @@ def infer(
     """
     expect("at least 1", batch_size=batch_size)
     precision = precision or model.best_precision(model.device)
-    if precision not in _AUTOCAST:
-        raise ValueError(f"Expected a `precision` in {list(_AUTOCAST)}, got {precision!r}.")
+    expect_one_of(tuple(_AUTOCAST), precision=precision)
     model.eval()
     dtype, decoded = _AUTOCAST[precision], zip(paths, decoder.decode_all(paths), strict=True)
     for batch_idx, batch in enumerate(iter(lambda: list(itertools.islice(decoded, batch_size)), [])):

@@ -270,9 +270,9 @@ def test_a_head_for_each_level_is_solved_on_its_own_input():
 @pytest.mark.parametrize("settings", [{"padding": "same", "dilation": 2}, {"padding": (1, 0), "stride": 2}])
 def test_patches_times_the_weight_are_the_convolution(settings):
     layer, levels = nn.Conv2d(2, 4, 3, **settings), (torch.randn(2, 7, 5), torch.randn(2, 3, 4))
-    grid = grid_of(layer, [(level, layer(level)) for level in levels])
+    grid = grid_of(layer, levels)
     found = F.linear(grid.features(torch.arange(len(grid.patches))), layer.weight.flatten(1), layer.bias)
-    torch.testing.assert_close(found, grid.outputs.T)
+    torch.testing.assert_close(found, torch.cat([layer(level).flatten(1) for level in levels], 1).T)
 
 
 def test_a_subsample_keeps_rare_cells_and_each_cells_total():

@@ -18,7 +18,7 @@ Boxes = dict[str, Tensor]
 DetectionBatch = tuple[list[Tensor], list[Boxes]]
 
 
-class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
+class BoxSet(DecodedSet):
     """Images [3, H, W] from 0 to 1, each at its own shape, with their targets.
 
     A target holds "boxes" [N, 4], as corners in the image's pixels, and "labels" [N], which count from 0. "iscrowd" [N]
@@ -72,10 +72,6 @@ class BoxSet(DecodedSet[tuple[Tensor, Boxes]]):
                 for left, top, right, bottom in (box.corners for box in boxes if not box.ignored)
             ]
         )
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Boxes]:
-        images, targets = self.__getitems__([index])
-        return images[0], targets[0]
 
     def __getitems__(self, indices: list[int]) -> DetectionBatch:
         images, targets = [], []

@@ -10,6 +10,7 @@ from typing import get_args
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
+from rgc_lightning.arguments import expect_one_of, taken_by
 from rgc_lightning.detection.data.annotations import BoxListing
 from rgc_lightning.detection.data.dataset import BoxSet
 from rgc_lightning.detection.data.geometry import Fault
@@ -65,22 +66,8 @@ class DetectionDataModule(SplitDataModule[BoxSet]):
         pixel_range: list[float] | None = None,
         legacy: bool = False,
     ) -> None:
-        super().__init__(
-            root,
-            image_size=image_size,
-            batch_size=batch_size,
-            val_fraction=val_fraction,
-            split_seed=split_seed,
-            flip=flip,
-            images=images,
-            cache_dir=cache_dir,
-            cache_gb=cache_gb,
-            group_copies=group_copies,
-            pixel_range=pixel_range,
-            legacy=legacy,
-        )
-        if format not in get_args(Format):
-            raise ValueError(f"Expected `format` to be one of {get_args(Format)}, got {format!r}.")
+        super().__init__(**taken_by(SplitDataModule, locals()))
+        expect_one_of(get_args(Format), format=format)
         self.format = format
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,24 @@ from torchvision.ops import box_convert
 from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.detection.networks.family import Blueprint, Family, State, keep_float32
-from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run
+from rgc_lightning.detection.networks.family import Family, State, keep_float32
 from rgc_lightning.devices import send
 
 DEFAULT_WEIGHTS = "facebook/detr-resnet-50"
 
 
+@dataclass
 class Detr(Family):
     class_layer = "class_labels_classifier"
-    backbone = "model.backbone"
+    backbone_name = "model.backbone"
     # As DETR was trained (Carion et al., 2020).
     backbone_lr_multiplier = 0.1
     gradient_clip = 0.1
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
+    def __post_init__(self) -> None:
         if not (find_spec("transformers") and find_spec("scipy")):
             raise ModuleNotFoundError("DETR needs an extra: pip install transformers scipy")
-        if blueprint.backbone:
+        if self.backbone:
             raise ValueError("DETR's backbone comes with its weights. Leave out `backbone`, and choose `weights`.")
         self.check_arguments(_settings())
 
@@ -43,13 +42,13 @@ class Detr(Family):
         source = weights or DEFAULT_WEIGHTS
         state: State | None = None
         saved: dict[str, Any] = {}
-        if is_earlier_run(source):
-            state, saved = read_earlier_run(source, self.blueprint)
+        if source.endswith(".ckpt"):
+            state, saved = self.read_earlier_run(source)
         elif weights or pretrained:
             state, saved = self._read_pretrained(source)
         # A configuration may name an attention kernel on the hub, which is code that would be downloaded and run.
         fixed = {"num_labels": num_classes, "attn_implementation": "sdpa"}
-        config = DetrConfig(**copy.deepcopy({**saved, **self.blueprint.network_args, **fixed}))
+        config = DetrConfig(**copy.deepcopy({**saved, **self.network_args, **fixed}))
         network = DetrForObjectDetection(config)
         if state is not None:
             self.transfer(network, state, source)
@@ -83,10 +82,8 @@ class Detr(Family):
     def _read_pretrained(self, source: str) -> tuple[State, dict[str, Any]]:
         from transformers import DetrForObjectDetection
 
-        loaded: Any = DetrForObjectDetection.from_pretrained(
-            str(Path(source).expanduser()), use_kernels=False, output_loading_info=True
-        )
-        network, outcome = loaded
+        load: Any = DetrForObjectDetection.from_pretrained
+        network, outcome = load(str(Path(source).expanduser()), use_kernels=False, output_loading_info=True)
         if missing := sorted(outcome["missing_keys"]):
             raise ValueError(
                 f"{source} does not hold DETR's weights: {len(missing)} are missing, such as {missing[0]}."

@@ -2,22 +2,33 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from rgc_lightning.detection.data.dataset import Boxes
+from rgc_lightning.training.checkpoints import read_checkpoint
 
 Architecture = Literal["faster_rcnn", "fcos", "retinanet", "detr"]
 State = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """All that decides a network's shape, except for its classes. The fields are `ObjectDetector`'s arguments."""
+@dataclass
+class Family(ABC):
+    """Builds a library's detectors, and calls them with images from 0 to 1, corners in pixels and labels from 0.
+
+    The fields are `ObjectDetector`'s arguments, and decide all of a network's shape except for its classes.
+
+    Attributes:
+        class_layer: The dotted name of the last classification layer, which is all that a change of classes replaces.
+        backbone_name: The dotted name of the backbone.
+        backbone_lr_multiplier: The default ratio of the backbone's learning rate to the others'.
+        gradient_clip: The default limit of the gradient's norm.
+    """
 
     architecture: Architecture
     backbone: str | None
@@ -25,32 +36,18 @@ class Blueprint:
     network_args: dict[str, Any]
     image_size: int
 
-
-class Family(ABC):
-    """Builds a library's detectors, and calls them with images from 0 to 1, corners in pixels and labels from 0.
-
-    Attributes:
-        class_layer: The dotted name of the last classification layer, which is all that a change of classes replaces.
-        backbone: The dotted name of the backbone.
-        backbone_lr_multiplier: The default ratio of the backbone's learning rate to the others'.
-        gradient_clip: The default limit of the gradient's norm.
-    """
-
-    class_layer: str
-    backbone: str
-    backbone_lr_multiplier = 1.0
-    gradient_clip: float | None = None
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
+    class_layer: str = field(init=False)
+    backbone_name: ClassVar[str]
+    backbone_lr_multiplier: ClassVar[float] = 1.0
+    gradient_clip: ClassVar[float | None] = None
 
     @abstractmethod
     def create(self, num_classes: int, pretrained: bool, weights: str | None) -> nn.Module:
         """Return a network with a random class layer. The rest is from `weights`, or else `pretrained` or random."""
 
-    @abstractmethod
     def arguments_of(self, network: Any) -> dict[str, Any]:
         """Return the `network_args` that build `network` again with no download."""
+        return self.network_args
 
     @abstractmethod
     def loss(self, network: Any, images: list[Tensor], targets: list[Boxes]) -> Tensor: ...
@@ -61,8 +58,20 @@ class Family(ABC):
 
     def check_arguments(self, known: Iterable[str]) -> None:
         """Raise on `network_args` beyond `known`. Both libraries would take a misspelt one in silence."""
-        if unknown := sorted(self.blueprint.network_args.keys() - set(known)):
-            raise ValueError(f"{self.blueprint.architecture} takes no {unknown[0]!r} among its `network_args`.")
+        if unknown := sorted(self.network_args.keys() - set(known)):
+            raise ValueError(f"{self.architecture} takes no {unknown[0]!r} among its `network_args`.")
+
+    def read_earlier_run(self, weights: str) -> tuple[State, dict[str, Any]]:
+        """Return the network's weights in an `ObjectDetector`'s checkpoint, and its `network_args`."""
+        checkpoint = read_checkpoint(Path(weights).expanduser())
+        saved = checkpoint.get("hyper_parameters", {})
+        if "architecture" not in saved:
+            raise ValueError(f"{weights} is not the checkpoint of an ObjectDetector.")
+        for name in ("architecture", "backbone", "fpn_channels"):
+            if saved[name] != getattr(self, name):
+                raise ValueError(f"{weights} has {name}={saved[name]!r}. To start from it, pass that --model.{name}.")
+        state = {name.removeprefix("network."): value for name, value in checkpoint["state_dict"].items()}
+        return state, saved["network_args"]
 
     def transfer(self, network: nn.Module, state: State, source: str) -> None:
         """Load all of `state`, which may be for other classes, except for the class layer."""
@@ -71,9 +80,7 @@ class Family(ABC):
             network.load_state_dict({**state, **fresh})
         except RuntimeError as error:
             first = str(error).splitlines()[1].strip()[:200]
-            raise ValueError(
-                f"{source} does not hold the weights of this {self.blueprint.architecture}. {first}"
-            ) from None
+            raise ValueError(f"{source} does not hold the weights of this {self.architecture}. {first}") from None
 
 
 def keep_float32(*modules: nn.Module) -> None:

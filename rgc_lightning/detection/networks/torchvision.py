@@ -1,6 +1,8 @@
 """torchvision's Faster R-CNN, FCOS and RetinaNet, with its COCO weights or on a timm backbone."""
 
 import inspect
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +13,9 @@ from torchvision.ops.poolers import LevelMapper
 from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
-from rgc_lightning.detection.networks.family import Blueprint, Family, State, keep_float32
+from rgc_lightning.detection.networks.family import Family, State, keep_float32
 from rgc_lightning.detection.networks.pyramid import TimmPyramid
-from rgc_lightning.detection.networks.weights import is_earlier_run, read_earlier_run, read_state_dict
+from rgc_lightning.training.checkpoints import read_tensors
 
 
 class _Design(NamedTuple):
@@ -38,27 +40,27 @@ _BOX_LAYER = "roi_heads.box_predictor.bbox_pred"
 _DECIDED_HERE = {"backbone", "num_classes", "kwargs"}
 
 
+@dataclass
 class Torchvision(Family):
-    backbone = "backbone.body"
+    backbone_name = "backbone.body"
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        self._design = _DESIGNS[blueprint.architecture]
+    def __post_init__(self) -> None:
+        self._design = _DESIGNS[self.architecture]
         self.class_layer = self._design.class_layer
         self._is_two_stage = self._design.detector is FasterRCNN
         self._first_label = int(self._is_two_stage)  # its class 0 is the background
-        self._arguments = blueprint.network_args
         self.check_arguments(inspect.signature(self._design.detector).parameters.keys() - _DECIDED_HERE)
 
     @override
     def create(self, num_classes: int, pretrained: bool, weights: str | None) -> nn.Module:
         state, source = None, weights or f"torchvision's {self._design.coco_model}"
-        if weights and is_earlier_run(weights):
-            state, saved = read_earlier_run(weights, self.blueprint)
-            self._arguments = saved | self._arguments
+        if weights and weights.endswith(".ckpt"):
+            state, saved = self.read_earlier_run(weights)
+            self.network_args = saved | self.network_args
         elif weights:
-            state = read_state_dict(weights)
-        elif pretrained and not self.blueprint.backbone:
+            if not isinstance(state := read_tensors(Path(weights).expanduser()), dict):
+                raise ValueError(f"{weights} holds a {type(state).__name__}, not a state dict.")
+        elif pretrained and not self.backbone:
             state = self._download()
         network = self._assemble(num_classes + self._first_label, pretrained and state is None)
         if state is not None:
@@ -67,10 +69,6 @@ class Torchvision(Family):
             _fix_pooling_scales(network.get_submodule("roi_heads.box_roi_pool"))
         keep_float32(*map(network.get_submodule, self._design.box_sources))
         return network
-
-    @override
-    def arguments_of(self, network: Any) -> dict[str, Any]:
-        return self._arguments
 
     @override
     def loss(self, network: Any, images: list[Tensor], targets: list[Boxes]) -> Tensor:
@@ -90,19 +88,16 @@ class Torchvision(Family):
                 "copy with --model.weights, or start from a timm backbone with --model.backbone."
             ) from error
 
-    def _assemble(self, outputs: int, pretrained_backbone: bool) -> nn.Module:
-        plan = self.blueprint
+    def _assemble(self, outputs: int, pretrained: bool) -> nn.Module:
         # With both limits alike, an image whose longer side is `image_size` passes unchanged.
-        arguments = {"num_classes": outputs, "min_size": plan.image_size, "max_size": plan.image_size}
-        if not plan.backbone:
+        arguments = {"num_classes": outputs, "min_size": self.image_size, "max_size": self.image_size}
+        if not self.backbone:
             # Weights given here would change the type of the norm layers, and a checkpoint would rebuild otherwise.
-            return get_model(self._design.coco_model, weights_backbone=None, **arguments | self._arguments)
-        pyramid = TimmPyramid(
-            plan.backbone, pretrained_backbone, plan.fpn_channels, self._is_two_stage, plan.image_size
-        )
+            return get_model(self._design.coco_model, weights_backbone=None, **arguments | self.network_args)
+        pyramid = TimmPyramid(self.backbone, pretrained, self.fpn_channels, self._is_two_stage, self.image_size)
         wanted = pyramid.preprocessing
         normalisation = {"image_mean": list(wanted.mean), "image_std": list(wanted.std)}
-        return self._design.detector(pyramid, **arguments | normalisation | self._arguments)
+        return self._design.detector(pyramid, **arguments | normalisation | self.network_args)
 
 
 def _fix_pooling_scales(pool: Any) -> None:

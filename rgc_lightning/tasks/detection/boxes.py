@@ -10,7 +10,7 @@ from typing_extensions import override
 from rgc_lightning.capture.layers import Head, is_plain
 from rgc_lightning.capture.positions import subsample
 from rgc_lightning.errors import HeadInitError
-from rgc_lightning.gaussian import FeatureSummary, LinearHead, Rows
+from rgc_lightning.gaussian import FeatureSummary, Rows
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
 from rgc_lightning.tasks.detection.classes import Predictions
 from rgc_lightning.tasks.learned import departures_from_default
@@ -72,9 +72,5 @@ class BoxRegression(Regression):
         solution = super().solve(conditions)
         shared = torch.arange(len(solution.present), device="cpu").view(-1, 1, 4)
         outputs = shared.expand(-1, self.head.num_outputs // shared.numel(), -1).flatten()
-        return replace(
-            solution,
-            head=LinearHead(*(part[outputs] for part in solution.head)),
-            present=solution.present[outputs],
-            descent=solution.descent[outputs],
-        )
+        head, present, descent = solution.head.at(outputs), solution.present[outputs], solution.descent[outputs]
+        return replace(solution, head=head, present=present, descent=descent)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
@@ -188,29 +187,19 @@ class Detection(Task):
 
     def _attempt(self, models: list[_Odds], folds: list[Rows], ridge: float) -> tuple[Tensor, tuple[Scaling, Tensor]]:
         """Score each of `folds` by its model, and return the calibrated loss, the calibration and the accuracy."""
-        parts = []
+        parts, classes = [], torch.arange(self._classes, device=folds[0].targets.device)
         for odds, rows in zip(models, folds, strict=True):
-            own = (rows.targets // self._cells * self._classes)[:, None] + torch.arange(
-                self._classes, device=odds.gaps.device
-            )
-            parts.append((odds.solve(ridge).logits(rows.features.double()).gather(1, own), odds.present[own]))
-        logits, usable = (torch.cat(column) for column in zip(*parts, strict=True))
-        weights, labels = (
-            torch.cat([rows.weights for rows in folds]),
-            torch.cat([rows.targets for rows in folds]) % self._cells,
-        )
-        is_class = F.one_hot(labels, self._cells)[:, : self._classes].bool()
+            own = (rows.targets // self._cells * self._classes)[:, None] + classes
+            logits = odds.solve(ridge).logits(rows.features.double()).gather(1, own)
+            parts.append((logits, odds.present[own], rows.weights, rows.targets % self._cells))
+        logits, usable, weights, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+        is_class = labels[:, None] == classes
 
         alpha, gamma, mass = self._adapter.focal_alpha, self._adapter.focal_gamma, weights[:, None] * usable
         sigmoids = BinaryCrossEntropy(alpha * mass * is_class, (1 - alpha) * mass * ~is_class, gamma, shared=True)
-        fit = calibrate(
-            logits,
-            CrossEntropy(labels, usable.double().log(), weights)
-            if self.is_softmax
-            else sigmoids.smoothed(_PSEUDO_ERRORS),
-        )
-        is_object_class = torch.arange(self._classes, device=labels.device) != self._background
-        is_right = logits.masked_fill(~(usable & is_object_class), -torch.inf).argmax(1) == labels
+        softmax = CrossEntropy(labels, usable.double().log(), weights)
+        fit = calibrate(logits, softmax if self.is_softmax else sigmoids.smoothed(_PSEUDO_ERRORS))
+        is_right = logits.masked_fill(~usable | (classes == self._background), -torch.inf).argmax(1) == labels
         is_object = labels != self._background
         return fit.loss[None], (fit, (weights * (is_right & is_object)).sum() / (weights * is_object).sum())
 

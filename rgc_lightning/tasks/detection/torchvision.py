@@ -31,10 +31,10 @@ class RCNNAdapter(DetectorAdapter, detects="torchvision.GeneralizedRCNN"):
     def box_layer(self) -> list[nn.Module]:
         return _box_layer(self.detector.roi_heads.box_predictor, "bbox_pred")
 
-    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
+    def labels(self, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
         heads = self.detector.roi_heads
         self.detector.rpn.training = True  # it keeps more proposals in training
-        features, proposals, sizes, targets = _run(self.detector, heads, "forward", images, targets, args, kwargs)
+        features, proposals, sizes, targets = _run(self.detector, heads, "forward", *args, **kwargs)
         proposals, _, labels, offsets = heads.select_training_samples(proposals, targets)
         heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, sizes)))
         return list(zip(labels, offsets, strict=True))
@@ -55,10 +55,8 @@ class FCOSAdapter(DetectorAdapter, detects="torchvision.FCOS"):
     def box_layer(self) -> list[nn.Module]:
         return _box_layer(getattr(self.detector.head, "regression_head", None), "bbox_reg")
 
-    def labels(self, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
-        targets, _, anchors, matches = _run(
-            self.detector, self.detector.head, "compute_loss", images, targets, args, kwargs
-        )
+    def labels(self, *args: Any, **kwargs: Any) -> list[tuple[Tensor, Tensor]]:
+        targets, _, anchors, matches = _run(self.detector, self.detector.head, "compute_loss", *args, **kwargs)
         # torchvision marks the background and the ignored as -1 and -2 too, so those index the end of the tables.
         unmatched = torch.arange(self.IGNORED, 0, device=matches[0].device)
         pairs = []
@@ -83,7 +81,7 @@ def _box_layer(owner: Any, name: str) -> list[nn.Module]:
     return [getattr(owner, name)] if type(owner).__module__.startswith("torchvision.") else []
 
 
-def _run(detector: Any, part: Any, method: str, images: Any, targets: Any, args: Any, kwargs: Any) -> Any:
+def _run(detector: Any, part: Any, method: str, images: Any, targets: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Run `detector` as in training until it calls `part`'s `method`, and return that call's arguments."""
     name = type(detector).__name__
     if not isinstance(targets, list | tuple) or not all(

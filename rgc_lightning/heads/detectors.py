@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from rgc_lightning.capture.layers import Head, is_weight_average, is_within, named_modules
 from rgc_lightning.capture.positions import grid_of
-from rgc_lightning.capture.trace import Call, Step, hooked
+from rgc_lightning.capture.trace import Call, hooked
 from rgc_lightning.errors import HeadInitError
+from rgc_lightning.heads.job import Job
 from rgc_lightning.tasks.detection.adapter import DetectorAdapter
 from rgc_lightning.tasks.detection.boxes import BoxRegression, is_solvable
 from rgc_lightning.tasks.detection.calls import Stopped, run_until
 from rgc_lightning.tasks.detection.classes import Detection, Predictions
-from rgc_lightning.tasks.task import Options, Reading, Task
+from rgc_lightning.tasks.task import Reading, Task
 
 
 class DetectorReader:
-    """Reads the classification layers, and any untrained box layers, of `model`'s detector `name`."""
+    """Reads the classification layers, and any untrained box layers, of the model's detector `name`."""
 
-    def __init__(self, model: nn.Module, name: str, adapter: DetectorAdapter, step: Step, options: Options) -> None:
-        self.name, self._model, self._adapter, self._step, self._options = name, model, adapter, step, options
+    def __init__(self, job: Job, name: str, adapter: DetectorAdapter) -> None:
+        self.name, self._job, self._adapter = name, job, adapter
         self.heads, self._box_layers = dict(map(self._named, _listed(adapter.head()))), dict[str, nn.Module]()
         self.tasks: dict[str, Task] = {}
 
@@ -31,22 +32,23 @@ class DetectorReader:
         outcome = self._run(batch, index, lambda *args, **kwargs: None)
         return None if outcome is None else isinstance(outcome, Stopped)
 
-    def start(self, trainable: set[Tensor], norms: list[nn.Module]) -> None:
+    def start(self, norms: list[nn.Module]) -> None:
         """Set up `tasks`, and put the detector in eval mode but for the `norms` that use batch statistics."""
-        if self._options.get_labels is not None:
+        options, trainable = self._job.options, self._job.trainable
+        if options.get_labels is not None:
             raise HeadInitError("get_labels is for classifiers, and this model is a detector. Leave it out.")
         backbone_trains = bool(trainable.difference(*(layer.parameters() for layer in self.heads.values())))
         for name, layer in self.heads.items():
-            (head := Head(name, layer)).check_writable(self._model)
+            (head := Head(name, layer)).check_writable(self._job.model)
             if head.bias is None or not isinstance(head.weight, nn.Parameter):
                 raise HeadInitError(f"`{name}` needs a bias and no parametrization to be solved as a detector's head.")
-            self.tasks[name] = Detection(head, self._options, self._adapter, backbone_trains)
+            self.tasks[name] = Detection(head, options, self._adapter, backbone_trains)
         layers = _listed(self._adapter.box_layer())
         if all(is_solvable(layer) and trainable.issuperset(layer.parameters()) for layer in layers):
             self._box_layers = dict(map(self._named, layers))
         for name, layer in self._box_layers.items():
-            if any(is_within(name, given) for given in self._options.head_names or [""]):
-                self.tasks[name] = BoxRegression(Head(name, layer), self._options, self._adapter)
+            if any(is_within(name, given) for given in options.head_names or [""]):
+                self.tasks[name] = BoxRegression(Head(name, layer), options, self._adapter)
         for module in self._adapter.detector.modules():
             module.training = module in norms
 
@@ -56,14 +58,13 @@ class DetectorReader:
 
     @torch.no_grad()
     def _run(self, batch: Any, index: int, instead: Any) -> Any:
-        batch = self._step.prepared(batch, index)
-        return run_until(self._adapter.detector, "forward", lambda: self._step.run(batch, index), instead)
+        batch = self._job.step.prepared(batch, index)
+        return run_until(self._adapter.detector, "forward", lambda: self._job.step.run(batch, index), instead)
 
     def _named(self, layer: Any) -> tuple[str, nn.Module]:
-        names = (
-            name for name, each in named_modules(self._model).items() if each is layer and is_within(name, self.name)
-        )
-        if (name := next(names, None)) is None or not isinstance(layer, nn.Linear | nn.Conv2d):
+        names = [name for name, each in named_modules(self._job.model).items() if each is layer]
+        name = next((name for name in names if is_within(name, self.name)), None)
+        if name is None or not isinstance(layer, nn.Linear | nn.Conv2d):
             raise HeadInitError(
                 f"Expected {type(self._adapter).__name__} to name a Linear or Conv2d of the detector's, got "
                 f"{type(layer).__name__}."
@@ -75,7 +76,7 @@ class DetectorReader:
         calls: list[Call] = []
 
         def watch(name: str, layer: nn.Module, args: Any, kwargs: Any, outputs: Tensor) -> None:
-            calls.append(Call(name, args, kwargs, outputs.clone(), is_pooled=False))
+            calls.append(Call(name, args, kwargs, outputs, is_pooled=False))
 
         with hooked(self.heads | self._box_layers, watch):
             given = list(self._adapter.labels(*args, **kwargs))
@@ -115,25 +116,21 @@ class DetectorReader:
         own = [place for place, call in enumerate(calls) if call.name == name]
         widths = [Head(call.name, layers[call.name]).num_outputs for call in calls]
         for image, (labels, boxes) in enumerate(matches):
-            sizes = [
-                outputs[image].numel() // width * anchors for (_, outputs), width in zip(by_image, widths, strict=True)
-            ]
+            sizes = [outputs[image].numel() // widths[place] * anchors for place, (_, outputs) in enumerate(by_image)]
             if labels.numel() != sum(sizes):
                 raise HeadInitError(
                     f"{source} gave {labels.numel()} labels for an image with {sum(sizes)} predictions of `{name}`, "
                     f"at anchors={anchors}."
                 )
-            grid = grid_of(layers[name], [(by_image[place][0][image], by_image[place][1][image]) for place in own])
+            grid = grid_of(layers[name], [by_image[place][0][image] for place in own])
             columns = [labels.flatten().long(), *([boxes.reshape(-1, 4)] if name in self._box_layers else [])]
             parts = (torch.cat([column.split(sizes)[place] for place in own]) for column in columns)
             yield Predictions(grid, *(part.to(grid.inputs.device) for part in parts))
 
 
-def find_detector(
-    model: nn.Module, adapters: dict[str, type[DetectorAdapter]], step: Step, options: Options
-) -> DetectorReader | None:
+def find_detector(job: Job, adapters: dict[str, type[DetectorAdapter]]) -> DetectorReader | None:
     """Return the reader for the detector that holds the named heads or, with none named, for the one that trains."""
-    modules, names = named_modules(model), options.head_names
+    modules, names = named_modules(job.model), job.options.head_names
     passed_over = [name for name, module in modules.items() if name and is_weight_average(module)]
     found: dict[nn.Module, DetectorReader] = {}
     for name, adapter in adapters.items():
@@ -142,8 +139,8 @@ def find_detector(
             # An unknown name stays with the detectors, so that the error can offer their heads.
             is_named = all(each not in modules or is_within(each, name) or is_within(name, each) for each in names)
             # A frozen detector is a teacher, or finds the crops for a classifier.
-            if is_named and (names or _trains(modules[name]) or not _trains(model)):
-                found[modules[name]] = DetectorReader(model, name, adapter(modules[name]), step, options)
+            if is_named and (names or _trains(modules[name]) or not _trains(job.model)):
+                found[modules[name]] = DetectorReader(job, name, adapter(modules[name]))
     readers = list(found.values())
     for reader, name in itertools.product(readers, names):
         if not any(is_within(head, name) for head in reader.heads):

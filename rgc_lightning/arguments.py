@@ -1,6 +1,8 @@
-"""Arguments that must lie in a range."""
+"""Check arguments, and pass them on."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 _RANGES: dict[str, Callable[[float], bool]] = {
     "at least 0": lambda value: value >= 0,
@@ -16,3 +18,14 @@ def expect(allowed: str, **arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and not _RANGES[allowed](value):
             raise ValueError(f"Expected `{name}` to be {allowed}, got {value}.")
+
+
+def expect_one_of(choices: tuple[Any, ...], **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value not in choices:
+            raise ValueError(f"Expected `{name}` to be one of {choices}, got {value!r}.")
+
+
+def taken_by(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the `arguments` that `cls` takes. Callers spell them out again, for editors and for the command line."""
+    return {name: arguments[name] for name in inspect.signature(cls).parameters}
