@@ -1,8 +1,9 @@
 """The callback."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,7 +12,7 @@ from typing_extensions import override
 
 from rgc_lightning.arguments import taken_by
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart
-from rgc_lightning.callback.training import overrides, solve_in_trainer
+from rgc_lightning.callback.training import has_late_hooks, overrides, solve_in_trainer
 from rgc_lightning.capture.layers import named_modules
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import Change, fingerprint, patched_method, training_norms
@@ -22,7 +23,19 @@ from rgc_lightning.tasks.task import Calibration, NormStats, OnUnsupported, Opti
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _RESUMED = "The run is resumed from a checkpoint."
-_LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+_SAME_LOSS = 0.02  # relative; a GPU's rounding differs from call to call
+
+
+class _Provisional(NamedTuple):
+    """A change, and how to tell that a later hook has altered the model that it was solved for."""
+
+    change: Change
+    conditions: tuple[Any, ...]
+    probe: Callable[[], float] | None
+    loss: float  # that the probe gave
+
+    def has_other_loss(self) -> bool:
+        return self.probe is not None and not math.isclose(self.probe(), self.loss, rel_tol=_SAME_LOSS)
 
 
 class RGCHeadInit(Callback):
@@ -85,8 +98,8 @@ class RGCHeadInit(Callback):
         self._skip_reason = ""
         self._postponed = False
         self._unhook = ExitStack()
-        # Until the first step: the change, and the norm modes and weights under which it was solved.
-        self._provisional: tuple[Change, tuple[Any, ...]] | None = None
+        self._provisional: _Provisional | None = None  # until the first step
+        self._keeps_multiplier = not self.disable_head_lr_multiplier
         self._matched_groups: list[GroupPair] = []
 
     @property
@@ -131,14 +144,13 @@ class RGCHeadInit(Callback):
             self._publish(trainer, HeadReport(status="skipped", heads=tuple(self._heads), notes=(self._skip_reason,)))
             return
         try:
-            self._solve(trainer, pl_module)
+            self._solve(trainer, pl_module, may_change=has_late_hooks(trainer))
         except HeadInitError:
             raise
         except Exception as error:
             # The loader or the step may need something that is set up later. If not, the error comes back then.
             is_unset = isinstance(error, AttributeError | TypeError)
-            has_late_hook = any(overrides(pl_module, hook) for hook in _LATE_HOOKS)
-            self._postponed = _on_any_rank(trainer, is_unset or has_late_hook)
+            self._postponed = _on_any_rank(trainer, is_unset or has_late_hooks(trainer))
             if not self._postponed:
                 raise
             say(f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
@@ -164,7 +176,9 @@ class RGCHeadInit(Callback):
         def hook_then_settle(batch: Any, batch_idx: int) -> int | None:
             self._unhook.close()
             response = hook(batch, batch_idx)
-            self._settle(trainer, pl_module, batch_hooks=fingerprint(batch) not in arrived)
+            batch_hooks, earlier = _on_any_rank(trainer, fingerprint(batch) not in arrived), self._provisional
+            has_changed = earlier and (earlier.has_other_loss() or earlier.conditions != self._conditions(pl_module))
+            self._settle(trainer, pl_module, bool(batch_hooks or has_changed), batch_hooks)
             return response
 
         self._unhook.enter_context(patched_method(trainer.strategy, "batch_to_device", transfer_and_note))
@@ -179,8 +193,10 @@ class RGCHeadInit(Callback):
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unhook.close()
-        if self._postponed:
-            self._settle(trainer, pl_module)
+        # With no step taken. The model has left its device, so only its loss can be compared.
+        earlier = self._provisional if overrides(pl_module, "on_fit_start") else None
+        if self._postponed or earlier:
+            self._settle(trainer, pl_module, bool(earlier and earlier.has_other_loss()))
         self._remember_heads(pl_module)
 
     @override
@@ -189,31 +205,32 @@ class RGCHeadInit(Callback):
         if trainer.state.fn == "fit":
             self._remember_heads(pl_module)
 
-    def _solve(self, trainer: Trainer, module: LightningModule, batch_hooks: bool = False) -> None:
-        report, change = solve_in_trainer(trainer, module, self.options, self.dataloader, batch_hooks)
+    def _solve(self, trainer: Trainer, module: LightningModule, **circumstances: bool) -> None:
+        report, change, probe = solve_in_trainer(trainer, self.options, self.dataloader, **circumstances)
         try:
             change.apply()
-            self._heads = list(report.heads)
+            self._heads, loss = list(report.heads), probe() if probe else 0.0
             self._publish(trainer, report)
         except BaseException:
             change.revert()
             self._heads = []
             raise
-        self._provisional = None if report.status == "skipped" else (change, self._conditions(module))
+        if report.status != "skipped":
+            self._provisional = _Provisional(change, self._conditions(module), probe, loss)
 
-    def _settle(self, trainer: Trainer, module: LightningModule, batch_hooks: bool = False) -> None:
-        """Solve now if that had to wait, or again if a hook has changed what the head will be given."""
-        provisional, needed = self._provisional, self._postponed or batch_hooks
-        self._postponed = False
-        if _on_any_rank(trainer, needed or (provisional is not None and provisional[1] != self._conditions(module))):
-            if provisional:
-                provisional[0].withdraw()
-            self._solve(trainer, module, batch_hooks)
+    def _settle(self, trainer: Trainer, module: LightningModule, has_changed: bool, batch_hooks: bool = False) -> None:
+        """Solve now if that had to wait, or again if a hook has changed the model or its batches."""
+        if _on_any_rank(trainer, has_changed or self._postponed):
+            if self._provisional:
+                self._provisional.change.withdraw()
+            self._postponed = False
+            self._solve(trainer, module, batch_hooks=batch_hooks)
         self._provisional = None
 
     def _conditions(self, module: LightningModule) -> tuple[Any, ...]:
-        norms = training_norms(module) if self.options.norm_stats == "auto" else []
-        return norms, fingerprint(list(module.parameters()))
+        norms, layers = training_norms(module) if self.options.norm_stats == "auto" else [], named_modules(module)
+        training = [each.requires_grad for name in self._heads for each in layers[name].parameters()]
+        return norms, training, fingerprint(list(module.parameters()))
 
     def _publish(self, trainer: Trainer, report: HeadReport) -> None:
         self._disable_multiplier(trainer, trainer.lightning_module)
@@ -242,8 +259,15 @@ class RGCHeadInit(Callback):
 
     def _disable_multiplier(self, trainer: Trainer, module: LightningModule) -> None:
         names = self._heads or [name for name in self.options.head_names if name in named_modules(module)]
-        if self.disable_head_lr_multiplier and names:
+        if self._keeps_multiplier or not names:
+            return
+        try:
             self._matched_groups = disable_multiplier(trainer, module, names)
+        except HeadInitError as error:
+            if self.options.on_unsupported == "raise":
+                raise
+            self._keeps_multiplier = True
+            say(f"RGC leaves the learning rates as they are. {error}")
 
 
 def _on_any_rank(trainer: Trainer, condition: bool) -> bool:

@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -16,26 +16,26 @@ from torch import Tensor
 
 from rgc_lightning.capture.loaders import length_of, plain_loader, private_batches
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import Change, isolated_randomness, patched_method, restoring
+from rgc_lightning.capture.state import isolated_randomness, patched_method, restoring
 from rgc_lightning.capture.trace import Step, takes_two_arguments
 from rgc_lightning.errors import HeadInitError, StopStep
 from rgc_lightning.heads.find import find_labels
 from rgc_lightning.heads.forward import forward_step
 from rgc_lightning.heads.job import Job
-from rgc_lightning.heads.solve import HeadReport, solve_heads
+from rgc_lightning.heads.solve import Outcome, solve_heads
 from rgc_lightning.tasks.task import Options, RunLength
+
+_LATE_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start")
 
 
 def solve_in_trainer(
-    trainer: Trainer, module: LightningModule, options: Options, dataloader: Iterable[Any] | None, batch_hooks: bool
-) -> tuple[HeadReport, Change]:
-    """Return the report and the change, not yet applied, for `module` and the averages of its weights.
+    trainer: Trainer, options: Options, dataloader: Any, batch_hooks: bool = False, may_change: bool = False
+) -> Outcome:
+    """Solve the heads of the Trainer's module, for it and for the averages of its weights.
 
-    `batch_hooks` says that some `on_train_batch_start` writes to the batch.
+    `batch_hooks` says that some `on_train_batch_start` writes to the batch. `may_change` asks for a probe.
     """
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    is_library = ("lightning.", "pytorch_lightning.", "rgc_lightning.")
-    hooks = [each for each in callbacks if batch_hooks and not type(each).__module__.startswith(is_library)]
+    module, hooks = trainer.lightning_module, _users_callbacks(trainer) if batch_hooks else []
 
     def prepare(batch: Any) -> Any:
         datamodule = trainer.datamodule  # type: ignore[attr-defined]
@@ -48,16 +48,38 @@ def solve_in_trainer(
             module.on_train_batch_start(batch, 0)
         return batch
 
+    def describe() -> Job:
+        return replace(_describe(trainer, options, ranks, dataloader, prepare), may_change=may_change)
+
+    ranks = Ranks(trainer.world_size > 1, module.device)
+    with _outside_the_loop(trainer, hooks):
+        report, change, probe = solve_heads(module, options, lambda: ranks.own(describe))
+    return Outcome(report, change, probe and _outside_the_loop(trainer, hooks)(probe))
+
+
+def has_late_hooks(trainer: Trainer) -> bool:
+    """Return whether any of the user's code runs between the solve and the first step."""
+    owners: list[Any] = [(each, "Callback") for each in _users_callbacks(trainer)]
+    owners.append((trainer.lightning_module, "LightningModule"))
+    return any(overrides(owner, hook, base) for owner, base in owners for hook in _LATE_HOOKS)
+
+
+def _users_callbacks(trainer: Trainer) -> list[Callback]:
+    libraries = ("lightning.", "pytorch_lightning.", "rgc_lightning.")
+    return [each for each in trainer.callbacks if not type(each).__module__.startswith(libraries)]  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _outside_the_loop(trainer: Trainer, hooks: list[Callback]) -> Iterator[None]:
+    """Let a step run with no logging and no backward pass, and then restore the callbacks `hooks`."""
     # A manually optimised step may move its schedulers before it reaches the loss.
     state = [vars(each) for each in (*hooks, *(config.scheduler for config in trainer.lr_scheduler_configs))]
     state += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     with restoring(state), ExitStack() as patches:
-        for part in module.modules():
+        for part in trainer.lightning_module.modules():
             for name in ("log", "log_dict", "manual_backward") if hasattr(part, "log_dict") else ():
                 patches.enter_context(patched_method(part, name, _stop if name == "manual_backward" else _discard))
-        ranks = Ranks(trainer.world_size > 1, module.device)
-        describe = partial(_describe, trainer, options, ranks, dataloader, prepare)
-        return solve_heads(module, options, lambda: ranks.own(describe))
+        yield
 
 
 def overrides(instance: Any, hook: str, base: str = LightningModule.__name__) -> bool:

@@ -165,20 +165,31 @@ def change_with_copies(
     """
     owners = [name for name, part in model.named_modules() if any(p in values for p in part.parameters(recurse=False))]
     originals = [part for name, part in model.named_modules() if any(is_within(owner, name) for owner in owners)]
-    copied: dict[Tensor, Tensor] = {}
-    twins = list(_possible_copies(model, holders))
-    for (twin, is_average), original in itertools.product(twins, originals):
-        if type(twin) is not type(original) or twin in originals:
-            continue
-        theirs, ours = _tensors(twin), _tensors(original)
-        if not all(name in ours and ours[name].shape == tensor.shape for name, tensor in theirs.items()):
-            continue
-        pairs = [(each, ours[name]) for name, each in twin.named_parameters()]
-        is_same = is_average or all(each not in in_loss and torch.equal(each, own.to(each)) for each, own in pairs)
-        if is_same and (is_average or any(each.any() for each, _ in pairs if each.ndim > 1)):
-            copied |= {tensor: values[ours[name]] for name, tensor in theirs.items() if ours[name] in values}
+    twins = [(twin, is_average) for twin, is_average in _possible_copies(model, holders) if twin not in originals]
+
+    def in_copies(originals: list[nn.Module], values: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        copied: dict[Tensor, Tensor] = {}
+        for (twin, is_average), original in itertools.product(twins, originals):
+            if type(twin) is not type(original):
+                continue
+            theirs, ours = _tensors(twin), _tensors(original)
+            if not all(name in ours and ours[name].shape == tensor.shape for name, tensor in theirs.items()):
+                continue
+            pairs = [(each, ours[name]) for name, each in twin.named_parameters()]
+            is_same = is_average or all(each not in in_loss and torch.equal(each, own.to(each)) for each, own in pairs)
+            if is_same and (is_average or any(each.any() for each, _ in pairs if each.ndim > 1)):
+                copied |= {tensor: values[ours[name]] for name, tensor in theirs.items() if ours[name] in values}
+        return copied
+
+    copied = in_copies(originals, values)
+    # An average may be kept in parts. But a copy of the backbone alone is a teacher, which keeps its statistics.
+    if copied and all(isinstance(tensor, nn.Parameter) for tensor in copied):
+        moved = {tensor: value for tensor, value in values.items() if not torch.equal(tensor, value.to(tensor))}
+        siblings = (part for each in originals for part in each.children())
+        copied |= in_copies([part for part in siblings if not moved.keys().isdisjoint(part.buffers())], moved)
     values = values | copied
-    parts = {part for twin, _ in twins for part in twin.modules() if isinstance(part, MultiDepthClassifier)}
+    networks = model, *(twin for twin, _ in twins)
+    parts = {part for each in networks for part in each.modules() if isinstance(part, MultiDepthClassifier)}
     return Change(values, [part.follow_scale for part in parts if part.scale in values])
 
 
@@ -189,6 +200,8 @@ def _possible_copies(model: nn.Module, holders: Iterable[Any]) -> Iterator[tuple
     for value in (value for owner in (model, *holders) for value in vars(owner).values()):
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         found += itertools.islice(held, 8)  # a container hides a module from `parameters`
+    for wrapper in [each for each in found if not (callable(each) or is_weight_average(each))]:  # as in YOLO's ModelEMA
+        found += getattr(wrapper, "__dict__", {}).values()
     for each in found:
         if is_weight_average(each):
             yield each.module if hasattr(each, "module") else each.ema, True

@@ -94,6 +94,7 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.results = WeakTensorKeyDictionary()
         self.faults, self.mute_dropout, self.muted_dropout = faults, mute_dropout, False
+        self.reads_gradients = False  # of the backbone, as gradient reversal and Grad-CAM do
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,6 +103,7 @@ class Tape(TorchFunctionMode):
         if func is torch.autograd.grad:  # for the inputs, as in a gradient penalty, it is zero: the graph is cut
             kwargs = kwargs | {"allow_unused": True, "materialize_grads": True}
             return tuple(each.detach() for each in func(*args, **kwargs))
+        self.reads_gradients |= func is Tensor.register_hook or func is Tensor.retain_grad
         if self.mute_dropout:
             if func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
                 self.muted_dropout, kwargs = True, kwargs | {"training": False}
@@ -178,7 +180,7 @@ class Trace:
     ) -> None:
         self.calls: dict[Key, Call] = {}
         self.counts: Counter[str] = Counter()
-        self.tape, self._is_taping = Tape(step.faults, mute_dropout), mute_dropout
+        self.tape, self._is_taping = Tape(step.faults, mute_dropout), mute_dropout or trainable is not None
         self._trainable, self._substitutes = trainable, substitutes or {}
         self.repeat: Callable[[Mapping[Key, Tensor]], Trace] | None = None
         if repeatable:
@@ -193,7 +195,7 @@ class Trace:
 
             self.repeat = repeat
         with torch.enable_grad(), hooked(layers, self._cut), ExitStack() as self._taping:
-            if mute_dropout:
+            if self._is_taping:
                 self._taping.enter_context(self.tape)
             try:
                 loss = step.run(batch, index)

@@ -49,7 +49,7 @@ class SolveAgain(Callback):
             options = replace(options, max_samples=limit)
         try:
             with _as_in_evaluation(trainer, pl_module):
-                report, change = solve_in_trainer(trainer, pl_module, options, first.dataloader, batch_hooks=False)
+                report, change, _ = solve_in_trainer(trainer, options, first.dataloader)
         except Exception as error:  # the training must not be lost to it
             say(f"The head stays as it was trained, because solving it again failed: {error}")
             return

@@ -123,9 +123,12 @@ class Stream:
     def _admit(self, samples: Samples | None, size: int) -> Samples:
         """Count a batch of `size` samples, and return their groups, and their weights: zero past the limit."""
         with torch.device("cpu"):
-            if samples is None or len(samples.weights) != size:  # a collate function may drop or multiply samples
-                samples = Samples(torch.ones(size, dtype=torch.float32))
             places = self._ranks.index + self._ranks.size * (self._rows_seen + torch.arange(size))
+            if samples is None or len(samples.weights) != size:  # a collate function may drop or multiply samples
+                # There is no telling which rows are frames or crops of one sample, so all are held out together.
+                is_multiplied = samples is not None and size > len(samples.weights)
+                places = places[:1].repeat(size) if is_multiplied else places
+                samples = Samples(torch.ones(size, dtype=torch.float32))
         weights = samples.weights * (self.samples_read + (samples.weights > 0).cumsum(0) <= self._share)
         self.samples_read += int(weights.count_nonzero())
         self._rows_seen += size
@@ -145,7 +148,8 @@ def run_pass(job: Job) -> FeaturePass:
         if options.max_samples == "auto":
             limit = max(task.sample_limit(job.run) for task in tasks.values())
         stream.choose(limit, all(task.by_class for task in tasks.values()))
-        model.requires_grad_(False)
+        if isinstance(reader, DetectorReader) or not reader.reads_gradients:
+            model.requires_grad_(False)
 
         def read(batch: Any, index: int) -> Reading | None:
             reading = reader.read(batch, index)

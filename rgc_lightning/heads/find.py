@@ -15,13 +15,15 @@ from rgc_lightning.errors import HeadInitError
 from rgc_lightning.heads.job import Job
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.tasks import TASKS
+from rgc_lightning.tasks.classification import has_softmax_on_part
 from rgc_lightning.tasks.detection.adapter import ADAPTERS, DetectorAdapter
 from rgc_lightning.tasks.multi_depth import MultiDepth
 from rgc_lightning.tasks.task import Reading, Response, StepTask, Task, Wiring
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _FORWARD = "forward=, a function from the model and a batch to the head's outputs"
-_LAYER_FUNCTIONS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "conv", "batch_norm", "layer_norm")
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "conv")
+_LAYER_FUNCTIONS = (*_PRODUCTS, "batch_norm", "layer_norm")
 
 
 class Plan(NamedTuple):
@@ -37,6 +39,7 @@ class Finding(NamedTuple):
     unsolved: list[str]  # layers that look like heads too
     in_loss: list[str]  # the parameters that the loss trains
     has_functional_dropout: bool
+    reads_gradients: bool
     must_repeat: bool  # whether the loss can only be found at other outputs by running the step again
 
 
@@ -55,6 +58,7 @@ class StepReader:
         self.tasks: dict[str, Task] = {}
         self.in_loss: set[Tensor] = set()
         self.notes: tuple[str, ...] = ()
+        self.reads_gradients = False
 
     def find(self, batch: Any, index: int) -> Finding | None:
         """Return what the step does with this batch, or None if it skips it."""
@@ -78,6 +82,11 @@ class StepReader:
             call, probe = reached[name], Head(name, self._layers[name])
             partners = [other for other in coupled[name] if reached[other].outputs.shape == call.outputs.shape]
             response = Response(trace, probe, _wiring(trace, probe, [name, *partners]), _for(labels, call.outputs))
+            if has_softmax_on_part(response):
+                raise HeadInitError(
+                    f"The outputs of `{name}` serve several tasks: some of them go to one softmax, and the others to "
+                    "another loss. Give each task a layer of its own, and all are solved."
+                )
             if task := next((task for task in TASKS if task.matches(response)), None):
                 form = (Head, ()) if is_plain(probe.layer) else normalized_form(name, probe.layer, call)
                 plans[name] = Plan(task, response.wiring, form)
@@ -90,11 +99,13 @@ class StepReader:
         in_loss = [name for name, each in self._model.named_parameters() if each in trained and each in self._trainable]
         others = (name for name in self._layers if name not in plans)
         unsolved = [name for name in others if name in last or self._is_idle(name, trace, plans)]
-        return Finding(plans, unsolved, in_loss, trace.tape.muted_dropout, trace.repeat is not None)
+        tape = trace.tape
+        return Finding(plans, unsolved, in_loss, tape.muted_dropout, tape.reads_gradients, trace.repeat is not None)
 
     def follow(self, finding: Finding) -> None:
         """Set up `tasks`."""
         modules = named_modules(self._model)
+        self.reads_gradients = finding.reads_gradients
         self.in_loss = set(map(self._model.get_parameter, finding.in_loss))
         if listed := ", ".join(f"`{name}`" for name in finding.unsolved):
             self.notes = (f"Heads with no loss on the first batch that RGC can solve keep their weights: {listed}.",)
@@ -149,7 +160,7 @@ class StepReader:
         for given in self._options.head_names or [""]:
             if not any(is_within(name, given) for name in plans):
                 layers = [name for name in self._layers if is_within(name, given)]
-                raise _explain_absence(trace, layers, [name for name in reached if name in layers])
+                raise _explain_absence(trace, layers, [name for name in reached if name in layers], bool(given))
         for name, plan in plans.items():
             plan.form[0](name, self._layers[name], *plan.form[1]).check_writable(self._model)
             rivals = [other for other in coupled[name] if other in plans]
@@ -232,7 +243,8 @@ def _wiring(trace: Trace, head: Head, partners: list[str]) -> Wiring:
     slopes = [(one - zero).detach().nan_to_num().flatten() for zero, one in zip(*links, strict=True) if one.numel()]
     samples = (each[:4096].cpu().float() for each in slopes)  # `quantile` computes in float64, which MPS lacks
     gain = max((float(each.quantile(0.75, interpolation="lower")) for each in samples), default=0)
-    wiring = Wiring(tuple(dict.fromkeys(partners)), gain if gain > 0 else 1.0, False, call.inputs_train)
+    is_penalised = not trace.parameters_reaching_loss().isdisjoint(head.layer.parameters())
+    wiring = Wiring(tuple(dict.fromkeys(partners)), gain if gain > 0 else 1.0, False, call.inputs_train, is_penalised)
     if call.is_pooled:
         return wiring
     # If the loss reads only a weighted mean of a sample's positions, giving all of them that mean changes nothing.
@@ -256,7 +268,7 @@ def _runs_often(name: str, trace: Trace) -> HeadInitError:
     )
 
 
-def _explain_absence(trace: Trace, layers: list[str], reached: list[str]) -> HeadInitError:
+def _explain_absence(trace: Trace, layers: list[str], reached: list[str], is_named: bool) -> HeadInitError:
     unused = "" if layers[-1] in trace.counts else f"`{layers[-1]}` was never called, so its input cannot be captured. "
     if not reached:
         return HeadInitError(
@@ -264,6 +276,12 @@ def _explain_absence(trace: Trace, layers: list[str], reached: list[str]) -> Hea
         )
     if trace.counts[name := reached[-1]] > 1:
         return _runs_often(name, trace)
+    products = [each for each in trace.names_after((name, 0)) if each.startswith(_PRODUCTS)]
+    if products and not is_named:
+        return HeadInitError(
+            f"{unused}The head is a {products[-1]} after `{name}`, in a module or with a bare weight that RGC cannot "
+            "solve. Make it a Linear, a Conv2d, or a module of its own around one weight matrix."
+        )
     where = "" if trace.calls[name, 0].is_pooled else " On every token or position, only classification is solved."
     return HeadInitError(
         f"{unused}The outputs of `{name}` are not used as logits or as a regression's predictions: they go through "

@@ -71,7 +71,7 @@ def init_head(
     trainable: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
     ranks = Ranks(distributed, like.device)
     job = Job(model, options, ranks, dataloader, step, trainable, has_loss=False, progress=verbose)
-    report, change = solve_heads(model, options, lambda: job)
+    report, change, _ = solve_heads(model, options, lambda: job)
     if verbose and ranks.index == 0:
         print(report)
     change.apply()

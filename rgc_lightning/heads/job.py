@@ -27,6 +27,7 @@ class Job:
     own: tuple[Iterable[Any], Step] | None = None  # training's loader and step, if the user has given the pass others
     has_loss: bool = True  # whether `step` takes a detector as far as its loss
     holders: Iterable[Any] = ()  # objects beside the model that may hold averages of its weights
+    may_change: bool = False  # whether a hook of the user's runs between the solve and the first step
     dropout: bool = False  # whether it stays on in the pass
     progress: bool = True
     notes: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -12,10 +12,11 @@ from torch import nn
 from rgc_lightning.capture.layers import change_with_copies, check_model
 from rgc_lightning.capture.state import Change, device_of, isolated_randomness, preserved, training_norms
 from rgc_lightning.errors import HeadInitError
+from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.heads.feature_pass import FeaturePass, run_pass
 from rgc_lightning.heads.job import Job
-from rgc_lightning.heads.verify import verify
-from rgc_lightning.tasks.learned import learned_outputs
+from rgc_lightning.heads.verify import loss_probe, verify
+from rgc_lightning.tasks.learned import are_independent, learned_outputs
 from rgc_lightning.tasks.reference import reference_heads
 from rgc_lightning.tasks.task import Conditions, Options, Solution
 
@@ -90,23 +91,29 @@ class HeadReport:
         return " ".join([f"{line}.", *notes])
 
 
-def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job]) -> tuple[HeadReport, Change]:
-    """Return a report, and the verified change that gives `model` its heads. The model itself is left as it was."""
+class Outcome(NamedTuple):
+    report: HeadReport
+    change: Change  # verified, but not yet applied
+    probe: Callable[[], float] | None = None  # a `loss_probe`, if the model may change before it trains
+
+
+def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job]) -> Outcome:
+    """Return the change that gives `model` its heads. The model itself is left as it was."""
     started = time.perf_counter()
     try:
         check_model(model)
         with torch.inference_mode(False), isolated_randomness(device_of(model)):
             job = describe()
             with isolated_randomness(device_of(model), job.loader, *(job.own or ())[:1]):
-                report, change = _solve_and_verify(job)
+                report, change, probe = _solve_and_verify(job)
     except HeadInitError as error:
         if options.on_unsupported == "raise":
             raise
-        return HeadReport(status="skipped", notes=(str(error),)), Change({})
-    return replace(report, seconds=time.perf_counter() - started), change
+        return Outcome(HeadReport(status="skipped", notes=(str(error),)), Change({}))
+    return Outcome(replace(report, seconds=time.perf_counter() - started), change, probe)
 
 
-def _solve_and_verify(job: Job) -> tuple[HeadReport, Change]:
+def _solve_and_verify(job: Job) -> Outcome:
     choices = ['norm_stats="running"'] * (job.options.norm_stats == "running" and bool(training_norms(job.model)))
     choices += ["dataloader= or forward="] * (job.own is not None)
     with preserved(job.model):
@@ -128,7 +135,7 @@ def _solve_and_verify(job: Job) -> tuple[HeadReport, Change]:
     notes += [reason if len(found.tasks) == 1 else f"`{name}`: {reason}" for name, reason in kept.items()]
     report = HeadReport(status="kept", heads=tuple(found.tasks), notes=(*job.notes, *found.notes, *notes))
     if not solutions:
-        return report, Change({})
+        return Outcome(report, Change({}))
 
     # A head that keeps anything has learned it under the present running statistics.
     values = {} if kept or not all(each.is_whole for each in solutions.values()) else dict(found.statistics)
@@ -143,7 +150,8 @@ def _solve_and_verify(job: Job) -> tuple[HeadReport, Change]:
     name, main = next(iter(solutions.items()))
     figures = {figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")}
     figures |= {"task": found.tasks[name].name, "images": found.images, "scores": scores}
-    return replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures), change
+    report = replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures)
+    return Outcome(report, change, loss_probe(job, found))
 
 
 def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str, str]]:
@@ -152,18 +160,22 @@ def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str,
     references = reference_heads(job.model, heads, options.reference) if options.calibration == "pretrained" else {}
     solutions, kept = {}, {}
     for name, task in found.tasks.items():
-        if job.trainable and job.trainable.isdisjoint(task.head.layer.parameters()) and not options.overwrite:
+        old = task.head.read()
+        to_write = task.head.values(LinearHead(*map(torch.zeros_like, old)))
+        if job.trainable and not job.trainable.issuperset(to_write) and not options.overwrite:
             kept[name] = f"It is frozen. {_OVERWRITE}"
             continue
         is_final = options.calibration == "auto" and not (job.will_train and task.wiring.backbone_trains)
         calibration = "predictive" if is_final else options.calibration
         solution = task.solve(Conditions(calibration, bool(found.statistics), references.get(name)))
-        old = task.head.read()
         if options.overwrite or not (learned := learned_outputs(task.head, old, solution, task.is_softmax)).any():
             if solution.obstacle:
                 kept[name] = solution.obstacle
-            else:
+            elif options.overwrite or are_independent(old.weight):
                 solutions[name] = solution
+            else:
+                note = "Its weights looked trained, but not on these labels, so they were replaced."
+                solutions[name] = replace(solution, notes=(*solution.notes, note))
         elif learned[solution.present].all() or (head := task.extend(solution, old, learned)) is None:
             kept[name] = f"It is trained already. {_OVERWRITE}"
         else:

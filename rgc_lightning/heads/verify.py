@@ -6,7 +6,7 @@ that the solve predicts, on the features of the pass, is compared with that of t
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rgc_lightning.capture.layers import Head, change_with_copies
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import pass_modes
+from rgc_lightning.capture.state import Change, device_of, isolated_randomness, pass_modes, preserved, saved_randomness
 from rgc_lightning.capture.trace import Key, Step, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
@@ -65,7 +65,8 @@ def verify(
         layers = {name: head.layer for name, head in heads.items()}
         traces = [Trace(step, step.prepared(*each), each[1], layers, not job.will_train, True) for each in batches]
         traces = [trace for trace in traces if trace.loss is not None and trace.calls]
-        for trace in traces:
+        # A replay would keep a penalty on the weights constant.
+        for trace in () if any(task.wiring.is_penalised for task in found.tasks.values()) else traces:
             trace.prefer_replay(list(trace.calls)[:1])
         return traces
 
@@ -86,6 +87,27 @@ def verify(
         share = 0.5 if is_chosen else 0.25
         checks = {name: _check_loss(job, found.tasks[name], solutions[name], predicted, real, share) for name in heads}
     return {name: mismatch for name, mismatch in checks.items() if mismatch}, []
+
+
+def loss_probe(job: Job, found: FeaturePass) -> Callable[[], float] | None:
+    """Return a function that gives the model's present loss on the pass's first batch, and leaves no trace.
+
+    It always draws the same random numbers, so the loss only moves if the model or its preprocessing has changed.
+    """
+    has_loss = job.has_loss or found.images is None
+    if not (job.may_change and has_loss and all(job.ranks.gather(bool(found.first)))):
+        return None
+    model, (batch, index, _), device = job.model, found.first[0], device_of(job.model)
+    layers, rewind = {name: task.head.layer for name, task in found.tasks.items()}, saved_randomness(device)
+
+    def probe() -> float:
+        modes = pass_modes(model, job.options.norm_stats == "auto", dropout=job.will_train)
+        with torch.inference_mode(False), isolated_randomness(device), preserved(model), modes:
+            rewind()
+            loss = Trace(job.step, job.step.prepared(batch, index), index, layers, not job.will_train).loss
+        return math.inf if loss is None else float(loss.detach().sum().nan_to_num(math.inf))
+
+    return probe
 
 
 @torch.no_grad()
@@ -116,13 +138,13 @@ def _check_loss(
     actual = [(trace, {key: call.outputs.detach() for key, call in trace.calls.items()}) for trace in real]
     mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), job.ranks)
     centres = (0 * mean, mean) if task.is_softmax else (mean, 0 * mean)
-    expected, found = (_gains(job, task, steps, centres) for steps in (predicted, actual))
+    expected, found = (_gains(job, task, solution, steps, centres) for steps in (predicted, actual))
     if found is None:
         return None
     name = f"`{task.head.name}`"
     if not math.isfinite(found.loss):
         return Mismatch(f"With the solved {name}, the training loss is {found.loss}")
-    if expected is not None:
+    if expected is not None and not task.wiring.is_penalised:  # the prediction leaves the penalty out
         promised = min(expected.best, solution.skill)
         if found.best < share_to_keep * promised and promised - found.best > found.noise:
             return Mismatch(
@@ -151,7 +173,7 @@ def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -
 
 
 @torch.no_grad()
-def _gains(job: Job, task: Task, steps: _Steps, centres: tuple[Tensor, Tensor]) -> Gains | None:
+def _gains(job: Job, task: Task, solution: Solution, steps: _Steps, centres: tuple[Tensor, Tensor]) -> Gains | None:
     """Return the gains about the first of two constant outputs, `centres`, beside the better of the two."""
     head, losses, samples = task.head, [], 0
     for trace, outputs in steps:
@@ -165,7 +187,9 @@ def _gains(job: Job, task: Task, steps: _Steps, centres: tuple[Tensor, Tensor]) 
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))
                 for key, each in own.items()
             }
-            loss = trace.loss_at(outputs | moved, smoothing=job.will_train)  # a head that only predicts is not smoothed
+            is_rewritten = task.wiring.is_penalised and not head.row_norm
+            with Change(head.values(solution.head.scaled(factor)) if is_rewritten else {}).applied():
+                loss = trace.loss_at(outputs | moved, smoothing=job.will_train)  # no smoothing if it only predicts
             losses.append(loss.float().nan_to_num(math.inf, math.inf))
     shares = job.ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))
     if not (batches := [batch for share, _ in shares for batch in share]):

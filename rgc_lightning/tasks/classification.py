@@ -200,6 +200,24 @@ def is_softmax_loss(response: Response) -> bool:
     return bool(change < 0.05 * gradient.abs().sum())
 
 
+def has_softmax_on_part(response: Response) -> bool:
+    """Return whether a softmax takes the first or the last outputs, and the loss uses the others too.
+
+    Raising one logit changes the gradient of all outputs in its softmax, keeps their sum at zero, and spares the rest.
+    """
+    if response.shape[2] < 3:
+        return False
+    before, findings = response.gradient(0), []
+    is_used = before.ne(0).any(2)
+    for end in (0, response.shape[2] - 1):
+        after = response.gradient((torch.arange(response.shape[2], device=before.device) == end) / response.wiring.gain)
+        has_moved = after != before
+        inside = has_moved.flatten(0, 1).any(0)
+        is_softmax = (inside.sum() > 1) & _sums_to_zero(after * inside) & (has_moved.eq(inside).all(2) == is_used).all()
+        findings.append(is_softmax & (before * ~inside).any())
+    return bool(torch.stack(findings).any())
+
+
 def _sums_to_zero(gradient: Tensor) -> Tensor:
     """Return whether `gradient` [B, P, K] is about zero when summed over the classes, as a softmax's is."""
     return gradient.sum(2).abs().sum() <= 0.1 * gradient.abs().sum()

@@ -96,7 +96,8 @@ class MultiDepth(Task):
     def solve(self, conditions: Conditions) -> Solution:
         solution = self._narrow_solution = self._task.solve(conditions)
         head, descent = self._widened(solution.head), self._widened(solution.head._replace(weight=solution.descent))
-        return replace(solution, head=head, descent=descent.weight, notes=(self._describe(), *solution.notes))
+        notes = self._describe(), *solution.notes
+        return replace(solution, head=head, descent=descent.weight, centre=None, notes=notes)
 
     @override
     def extend(self, solution: Solution, old: LinearHead, learned: Tensor) -> LinearHead | None:

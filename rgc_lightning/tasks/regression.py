@@ -72,7 +72,8 @@ class Regression(StepTask):
         head, figures = self._calibrated(head, judged, conditions)
         if self.head.bias is None:
             head = absorb_bias(head, model.centre, model.covariance)
-        scale, score, skill = figures.nan_to_num().tolist()
+        differs = ~sample.targets.double().isclose(model.mean, 1e-4, 1e3 * _SMALLEST) & (sample.weights > 0)
+        scale, score, skill, varies = torch.cat([figures.nan_to_num(), differs.any()[None]]).tolist()
         present = self._present(model).cpu()
         return Solution(
             head=head.to("cpu"),
@@ -85,6 +86,8 @@ class Regression(StepTask):
             absent_classes=tuple((~present).nonzero().flatten().tolist()),
             present=present,
             descent=model.cross.cpu(),
+            centre=model.centre.cpu(),
+            obstacle=None if varies else "The targets are all the same, so there is nothing to fit.",
         )
 
     def _present(self, model: LeastSquares) -> Tensor:

@@ -82,6 +82,7 @@ class Wiring(NamedTuple):
     gain: float = 1.0  # by which its outputs are multiplied before a softmax or a sigmoid, as by a temperature
     pooled_after: bool = False  # whether it runs on every position, and the loss reads one of them or their mean
     backbone_trains: bool = True
+    is_penalised: bool = False  # whether the loss reads its weights too, as an L2 penalty does
 
 
 class Response:
@@ -139,6 +140,7 @@ class Solution:
         skill: The share of the loss of the best constant outputs that it removes on held-out rows.
         present: Whether the data says anything about each output [K].
         descent: The direction [K, D] in which training from zero would first move the weights.
+        centre: The mean features [D], if the loss cares about the outputs' level as well as their differences.
         is_whole: False if some outputs keep the weights that they had learned.
         obstacle: Why `head` cannot be written whole, if it cannot.
     """
@@ -153,6 +155,7 @@ class Solution:
     absent_classes: tuple[int, ...] = ()
     present: Tensor
     descent: Tensor
+    centre: Tensor | None = None
     is_whole: bool = True
     obstacle: str | None = None
     notes: tuple[str, ...] = ()

@@ -131,7 +131,7 @@ def test_a_ranking_loss_on_one_logit():
 
 def test_several_softmaxes_in_one_layer_are_refused():
     module = with_step(lambda self, batch: F.cross_entropy(self.logits(batch[0]).view(-1, 2), batch[1].view(-1)))
-    with pytest.raises(HeadInitError, match="view, cross_entropy"):
+    with pytest.raises(HeadInitError, match="several tasks"):
         solve(module, loader(X, torch.stack([Y // 2, Y % 2], 1)))
 
 

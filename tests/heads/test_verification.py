@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import types
 
 import lightning as L
 import pytest
@@ -240,3 +241,85 @@ def test_unlabelled_samples_are_left_out_although_the_loss_labels_them(unsupervi
     is_known = torch.arange(400) % 3 == 0
     assert "Its copies" in str(start(module, X, Y.where(is_known, -1), **EXACT))
     assert_exact_head(nn.Identity(), module.teacher, X[is_known], Y[is_known])
+
+
+@pytest.mark.parametrize("strength", [1e-5, 0.02])
+def test_a_penalty_on_the_weights_counts(strength):
+    def step(module, inputs, labels):
+        return classify(module, inputs, labels) + strength * module.fc.weight.square().sum()
+
+    report = start(module := Stepping(step, fc=nn.Linear(8, 4)), X / 30, Y)
+    assert ("scaled by" in str(report)) == (strength == 0.02)
+    assert step(module, X / 30, Y) < math.log(4)
+    assert accuracy(module.fc, X / 30, Y) > 0.95
+
+
+@pytest.mark.parametrize("watch", [lambda features: features.register_hook(torch.neg), torch.Tensor.retain_grad])
+def test_a_step_that_hooks_the_gradient_of_its_features(watch):
+    def step(module, inputs, labels):
+        watch(inputs)
+        return classify(module, inputs, labels)
+
+    start(module := Stepping(step, fc=nn.Linear(8, 4)), X, Y, **EXACT)
+    assert_exact_head(nn.Identity(), module.fc, X, Y)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda outputs, x, y: F.cross_entropy(outputs[:, :4], y) + F.smooth_l1_loss(outputs[:, 4:], x[:, :3]),
+        lambda outputs, x, y: F.cross_entropy(outputs[:, 3:], y) + 0.01 * F.mse_loss(outputs[:, :3], -x[:, :3].abs()),
+        lambda outputs, x, y: F.cross_entropy(outputs[:, :4], y) + 0.3 * F.cross_entropy(outputs[:, 4:], y % 3),
+    ],
+)
+def test_several_tasks_in_one_layer_are_refused(loss):
+    module = Stepping(lambda m, x, y: loss(m.fc(x), x, y), fc=nn.Linear(8, 7))
+    with pytest.raises(HeadInitError, match="`fc` serve several tasks"):
+        start(module, X, Y)
+
+
+def test_outputs_that_the_loss_leaves_out_are_no_second_task():
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x)[:, :4], y), fc=nn.Linear(8, 7))
+    assert start(module, X, Y).absent_classes == (4, 5, 6)
+
+
+def test_a_head_of_another_kind_is_named_rather_than_the_layer_before_it():
+    def step(module, inputs, labels):
+        return F.cross_entropy(module.fc(module.hidden(inputs).relu()[..., None])[..., 0], labels)
+
+    with pytest.raises(HeadInitError, match="The head is a conv1d after `hidden`"):
+        start(Stepping(step, hidden=nn.Linear(8, 8), fc=nn.Conv1d(8, 4, 1)), X, Y)
+
+
+def test_the_frames_of_one_sample_do_not_flatter_the_score():
+    def step(module, clips, labels):
+        return F.cross_entropy(module.fc(clips.flatten(0, 1)).view(len(clips), 6, 2).mean(1), labels)
+
+    clips, labels = torch.randn(120, 1, 200) + 0.01 * torch.randn(120, 6, 200), torch.arange(120) % 2
+    assert start(Stepping(step, fc=nn.Linear(200, 2)), clips, labels, batch_size=20).held_out_accuracy < 0.65
+
+
+def test_an_average_inside_a_plain_object_gets_the_head():
+    module = Stepping(classify, fc=nn.Linear(8, 4))
+    module.average = types.SimpleNamespace(ema=copy.deepcopy(module.fc))
+    start(module, X, Y)
+    assert accuracy(module.average.ema, X, Y) > 0.95
+
+
+@pytest.mark.parametrize("with_head", [True, False])
+def test_a_copy_of_the_backbone_gets_the_statistics_only_beside_a_copy_of_the_head(with_head):
+    body, head = network(norm=True)
+    module = Stepping(lambda m, x, y: classify(m, m.body(x), y), body=body, fc=head)
+    module.copies = [copy.deepcopy(part).eval() for part in (body, head)[: 1 + with_head]]
+    start(module, 5 * X + 20, Y)
+    assert bool(module.copies[0][1].running_mean.any()) == with_head
+
+
+def test_a_backbone_with_several_learning_rates_can_be_skipped(capsys):
+    module = Toy()
+    rates = {module.body[0].weight: 0.1, module.body[0].bias: 0.2, module.head.weight: 1, module.head.bias: 1}
+    module.configure_optimizers = lambda: torch.optim.SGD([{"params": each, "lr": lr} for each, lr in rates.items()])
+    run = trainer(RGCHeadInit(disable_head_lr_multiplier=True, on_unsupported="skip"), max_epochs=1)
+    run.fit(module, loader())
+    assert [group["lr"] for group in run.optimizers[0].param_groups] == [0.1, 0.2, 1, 1]
+    assert capsys.readouterr().out.count("several learning rates") == 1

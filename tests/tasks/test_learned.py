@@ -156,3 +156,50 @@ def test_with_all_the_data_added_classes_start_nearly_as_well_as_a_joint_logisti
     joint, (inputs, labels) = LogisticRegression().fit(inputs, labels), blobs(3000, 64, 10, distance=0.3, seed=1)
     for group in (labels < 7, labels >= 7):
         assert accuracy(head, inputs[group], labels[group]) > 0.85 * joint.score(inputs[group], labels[group])
+
+
+@pytest.mark.parametrize("only_new", [False, True])
+@pytest.mark.parametrize("initialise", [nn.init.xavier_normal_, lambda weight: nn.init.normal_(weight, std=0.02)])
+def test_added_classes_with_another_usual_initialiser_are_found(initialise, only_new):
+    inputs, labels = blobs(600, 128, classes=10, distance=0.5)
+    old, head = trained(nn.Linear(128, 8), inputs[labels < 8], labels[labels < 8]), nn.Linear(128, 10)
+    initialise(head.weight)
+    head.weight.data[:8], head.bias.data[:8] = old.weight.data, old.bias.data
+    rows = (labels >= 8) | (not only_new)
+    init_head(head, [(inputs[rows], labels[rows])])
+    assert torch.equal(head.weight[:8], old.weight)
+    assert min(accuracy(head, inputs[group], labels[group]) for group in (labels < 8, labels >= 8)) > 0.75
+
+
+@pytest.mark.parametrize("std", [2e-5, 0.1, 3])
+def test_a_fresh_head_of_any_scale_is_solved_if_the_data_has_most_classes(std):
+    inputs, labels = blobs(450, 128, classes=9)
+    for _ in range(5):
+        nn.init.normal_((head := nn.Linear(128, 10)).weight, std=std)
+        report = init_head(head, [(inputs, labels)])
+        assert (report.absent_classes, report.notes) == ((9,), ())
+
+
+@pytest.mark.parametrize("classes", [[3], [3, 4]])
+def test_a_trained_regression_is_kept_on_data_of_one_or_two_values(classes):
+    inputs, labels = blobs(600, 128, classes=10, distance=0.3)
+    inputs, ages, rows = inputs.add(1).relu(), 20.0 + labels[:, None], torch.isin(labels, torch.tensor(classes))
+    head = trained(nn.Linear(128, 1), inputs, ages, F.mse_loss)
+    assert init_head(head, [(inputs[rows], ages[rows])]).status == "kept"
+    assert init_head(nn.Linear(128, 1), [(inputs, ages)]).status == "solved"
+
+
+def test_a_regression_is_not_solved_on_constant_targets():
+    assert "all the same" in str(init_head(nn.Linear(32, 1), [(X, torch.full((600,), 3.0))]))
+
+
+def test_the_report_says_when_a_head_that_was_trained_on_other_labels_is_replaced():
+    inputs, labels = blobs(600, 128, classes=10)
+    head = trained(nn.Linear(128, 10), inputs + 3 * inputs[labels // 5], labels)
+    assert "looked trained" in str(init_head(head, [(inputs.flip(1), labels)]))
+
+
+def test_a_frozen_weight_is_kept_although_its_bias_trains():
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x), y), fc=nn.Linear(32, 10))
+    module.fc.weight.requires_grad_(False)
+    assert start(module, X, Y).status == "kept"
