@@ -14,9 +14,11 @@ def test_the_distance_runs_from_proportional_to_disjoint():
 def test_class_distances_follow_the_papers_five_steps():
     features, labels = blobs(400)
     features[labels == 0, 0] *= 4
+    kept = (labels != 0) | (torch.arange(400) < 120)  # so that the classes differ in size
+    features, labels = features[kept], labels[kept]
     residuals = [rows - rows.mean(0) for rows in (features[labels == k].double().numpy() for k in range(4))]
     reduction = PCA(2).fit(np.concatenate(residuals))
-    covariances = [np.cov(reduction.transform(rows).T) for rows in residuals]
+    covariances = [np.cov(reduction.transform(rows).T, bias=True) for rows in residuals]
     mean = np.mean(covariances, 0)
     expected = [1 - np.trace(each @ mean) / np.linalg.norm(each) / np.linalg.norm(mean) for each in covariances]
     np.testing.assert_allclose(class_covariance_distances(features, labels), expected, atol=1e-9)

@@ -201,3 +201,21 @@ def test_bad_options_are_named(options):
 def test_a_singular_covariance_asks_for_a_ridge():
     with pytest.raises(ValueError, match="singular"):
         fit(*blobs(8, 30), ridge=0)
+
+
+@pytest.mark.parametrize("options", [{"max_samples": 0}, {"max_samples": 0.5}, {"reference": torch.nn.Linear(2, 2)}])
+def test_options_that_cannot_apply_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Options(**options)
+
+
+def test_a_class_that_lies_in_one_group_is_not_scored():
+    features, labels = blobs(distance=5)
+    assert fit(features, labels, groups=torch.arange(120).where(labels != 2, 500)).score == 1
+
+
+def test_the_descent_is_the_gradient_from_zero_on_centred_features():
+    features, labels = blobs()
+    labels[:40], weight = 0, torch.zeros(4, 8, requires_grad=True)
+    F.cross_entropy((features - features.mean(0)) @ weight.T, labels).backward()
+    torch.testing.assert_close(fit(features, labels).descent.float(), -weight.grad)

@@ -252,3 +252,38 @@ def test_a_buffer_that_the_step_replaces_is_put_back():
     model.register_forward_pre_hook(count)
     init_head(model, loader())
     assert model.calls == 0
+
+
+def test_the_default_loss_upsamples_logits_to_the_masks():
+    masks = torch.randint(3, (16, 4, 4))
+    images = F.one_hot(masks).permute(0, 3, 1, 2) + 0.1 * torch.randn(16, 3, 4, 4)
+    larger = masks.repeat_interleave(2, 1).repeat_interleave(3, 2)
+    assert init_head(nn.Conv2d(3, 3, 1), [(images, larger)]).scores["miou"] > 0.95
+
+
+def test_multi_label_targets_may_be_ignored_but_not_out_of_range():
+    targets = (X[:, :3] > 0).float()
+    assert init_head(nn.Linear(FEATURES, 3), [(X, targets), (X, targets.where(X[:, 3:6] > 0, -100))]).rows > 120
+    with pytest.raises(HeadInitError, match="not 0 or 1"):
+        init_head(nn.Linear(FEATURES, 3), [(X, targets), (X, 2 * targets)])
+
+
+def test_a_stream_is_cut_at_max_samples_within_a_batch():
+    init_head(head := nn.Linear(FEATURES, CLASSES), iter(loader()), max_samples=40, **EXACT)
+    assert_exact_head(nn.Identity(), head, X[:40], Y[:40])
+
+
+def test_ignore_index_holds_although_the_loss_counts_that_class():
+    init_head(head := nn.Linear(FEATURES, CLASSES), loader(), loss=F.cross_entropy, ignore_index=3, **EXACT)
+    assert (head(X).argmax(1) != 3).all()
+
+
+def test_a_name_that_lacks_its_start_is_completed():
+    with pytest.raises(HeadInitError, match=r'Try head="a_long_name_for_a_network\.fc"'):
+        init_head(nn.ModuleDict({"a_long_name_for_a_network": nn.ModuleDict({"fc": network()})}), loader(), head="fc")
+
+
+def test_a_single_logit_as_the_reference_gives_its_length():
+    reference, head = nn.Linear(FEATURES, 1), nn.Linear(FEATURES, 1)
+    init_head(head, loader(*blobs(classes=2)), calibration="pretrained", reference=reference)
+    torch.testing.assert_close(head.weight.norm(), reference.weight.norm())

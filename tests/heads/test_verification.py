@@ -323,3 +323,21 @@ def test_a_backbone_with_several_learning_rates_can_be_skipped(capsys):
     run.fit(module, loader())
     assert [group["lr"] for group in run.optimizers[0].param_groups] == [0.1, 0.2, 1, 1]
     assert capsys.readouterr().out.count("several learning rates") == 1
+
+
+def test_a_regression_that_is_scaled_down_keeps_its_mean_and_reports_its_scale():
+    def step(module, inputs, targets):
+        return F.mse_loss(module.fc(inputs)[:, 0], targets) + 8 * X[:, 0].var() * module.fc.weight.square().sum()
+
+    report = start(module := Stepping(step, fc=nn.Linear(8, 1)), X, X[:, 0] + 50)
+    assert report.scale == 1 / 16
+    torch.testing.assert_close(module.fc.weight[0, 0].item(), 1 / 16, rtol=0.02, atol=0)
+    assert module.fc(X).mean().item() == pytest.approx(X[:, 0].mean().item() + 50, abs=0.3)
+
+
+def test_a_run_of_no_steps_gets_the_calibrated_head():
+    scales = [
+        start(Stepping(classify, fc=nn.Linear(8, 4)), X, Y, settings={"max_epochs": epochs}, **options).scale
+        for epochs, options in ((0, {}), (1, {"calibration": "predictive"}), (1, {}))
+    ]
+    assert scales[0] == scales[1] > scales[2]

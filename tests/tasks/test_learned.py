@@ -203,3 +203,46 @@ def test_a_frozen_weight_is_kept_although_its_bias_trains():
     module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x), y), fc=nn.Linear(32, 10))
     module.fc.weight.requires_grad_(False)
     assert start(module, X, Y).status == "kept"
+
+
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        nn.init.xavier_normal_,
+        nn.init.orthogonal_,
+        lambda weight: nn.init.kaiming_normal_(weight, mode="fan_out"),
+        *(lambda weight, std=std: nn.init.normal_(weight, std=std) for std in (0.02, 0.01, 0.001)),
+    ],
+)
+def test_a_head_with_a_usual_initialiser_is_fresh_although_the_data_has_few_classes(initialise):
+    initialise((head := nn.Linear(128, 100)).weight)
+    assert init_head(head, [blobs(60, 128, classes=3)]).absent_classes == tuple(range(3, 100))
+
+
+def test_weights_of_no_usual_variance_are_kept_for_the_classes_that_the_data_lacks():
+    nn.init.normal_((head := nn.Linear(128, 100)).weight, std=(1.3 / 128) ** 0.5)
+    before = head.weight[3:].clone()
+    init_head(head, [blobs(60, 128, classes=3)])
+    assert torch.equal(head.weight[3:], before)
+
+
+def test_a_head_after_a_frozen_one_is_solved_and_the_running_statistics_stay():
+    def step(module, inputs, labels):
+        features = module.norm(inputs)
+        return F.cross_entropy(module.old(features), labels) + F.cross_entropy(module.new(features), labels // 5)
+
+    module = Stepping(step, norm=nn.BatchNorm1d(32), old=nn.Linear(32, 10), new=nn.Linear(32, 2))
+    module.old.weight.requires_grad_(False)
+    assert "`old`: It is frozen" in str(start(module, X, Y, settings={"max_epochs": 0}))
+    assert accuracy(nn.Sequential(module.norm, module.new), X, Y // 5) > 0.7
+    assert not module.norm.running_mean.any()  # the kept head goes with the old statistics
+
+
+def test_added_classes_follow_a_shift_of_the_old_ones_and_an_absent_one_never_wins():
+    old, heads = trained(nn.Linear(32, 8), X[Y < 8], Y[Y < 8]), []
+    for shift in (0, 7):
+        old.bias.data += shift
+        init_head(head := grown(old, 11), [(X, Y)])
+        heads.append(head(X).softmax(1))
+    torch.testing.assert_close(*heads, rtol=0, atol=1e-4)
+    assert (heads[0].argmax(1) < 10).all()

@@ -185,3 +185,11 @@ def test_the_callback_solves_it_and_its_average_and_training_goes_on(precision):
     for model in (module.model, average._average_model.module.model):
         assert accuracy(model.float(), *UNSEEN) > 0.85
         assert not runs_last_stage(model)
+
+
+def test_for_numbers_in_any_unit_the_weight_goes_to_the_informative_depth():
+    signal = torch.randn(200, 2)
+    parts = [torch.randn(200, 100), torch.randn(200, 100) + signal @ torch.randn(2, 100), torch.randn(200, 100)]
+    targets, weights = 1e4 + signal * torch.tensor([1, 100]), (torch.rand(200, 2) > 0.1).float()
+    rows = Rows(torch.cat(parts, 1), targets.where(weights > 0, 0), weights, torch.arange(200))
+    assert (rows.features.var(0) * choose_scales(rows, [100] * 3) ** 2)[100:200].sum() > 0.6

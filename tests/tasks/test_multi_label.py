@@ -10,6 +10,7 @@ from torch import nn
 from torchvision.ops import sigmoid_focal_loss
 
 from rgc_lightning import HeadInitError, init_head
+from rgc_lightning.tasks.multi_label import MultiLabel
 from tests.toys import Stepping, start
 
 BCE = F.binary_cross_entropy_with_logits
@@ -89,3 +90,16 @@ def test_init_head_goes_by_the_targets_and_asks_when_they_are_ambiguous():
     torch.testing.assert_close(head(X), solved(BCE)[0], atol=1e-3, rtol=1e-3)
     with pytest.raises(HeadInitError, match="loss="):
         init_head(nn.Linear(10, 4), [(X, CHANCES)])
+
+
+def test_uniform_priors_take_each_labels_log_odds_out():
+    shift = solved(BCE)[0] - solved(BCE, priors="uniform")[0]
+    torch.testing.assert_close(shift[0], LABELS[:2000].mean(0).logit(), rtol=0, atol=0.02)
+
+
+def test_the_gain_that_is_checked_for_is_the_share_of_the_loss_removed_on_new_rows(monkeypatch):
+    solutions, solve = [], MultiLabel.solve
+    monkeypatch.setattr(MultiLabel, "solve", lambda *args: solutions.append(solve(*args)) or solutions[-1])
+    constant = LABELS.mean(0).logit().expand_as(LABELS)
+    gain = 1 - BCE(solved(BCE)[0], LABELS) / BCE(constant, LABELS)
+    assert solutions[0].skill == pytest.approx(gain.item(), abs=0.03)
