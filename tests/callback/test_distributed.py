@@ -37,7 +37,7 @@ def ranks(tmp_path_factory):
     ("scenario", "rows"),
     [
         *((name, (X, Y)) for name in ("odd", "own sampler", "own data", "same stream", "empty shard")),
-        *((name, (X, Y)) for name in ("gathered labels", "own loader", "same loader")),
+        *((name, (X, Y)) for name in ("gathered labels", "late hook", "own loader", "same loader")),
         *((name, (X[:51], Y[:51])) for name in ("subset", "subset loaded early")),
         ("large", blobs(9001, distance=0.5)),
     ],

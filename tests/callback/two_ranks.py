@@ -35,6 +35,19 @@ class Gathering(Toy):
         return super().training_step(batch, batch_idx)
 
 
+class CentringLate(Gathering):
+    mean = 0
+
+    def on_train_start(self):
+        self.mean = 3
+
+    def logits(self, inputs):
+        return super().logits(inputs - self.mean)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1  # ends the run before its first step
+
+
 class LoadingEarly(Toy):
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches
@@ -109,6 +122,7 @@ if __name__ == "__main__":
         "subset": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), **ddp),
         "subset loaded early": fit(loader(X, Y, sampler=data.SubsetRandomSampler(range(51))), LoadingEarly, **ddp),
         "gathered labels": fit(loader(X, Y), Gathering, **ddp),
+        "late hook": fit(loader(X + 3, Y), CentringLate, FIXED | {"calibration": "predictive"}, max_epochs=1, **ddp),
         "own loader": fit(loader(), options=FIXED | {"dataloader": loader(X[uneven], Y[uneven])}, **ddp),
         "same loader": fit(loader(), options=FIXED | {"dataloader": loader(X, Y)}, **ddp),
         "own sampler": fit(loader(X, Y, sampler=data.DistributedSampler(X, 2, rank)), **own),
