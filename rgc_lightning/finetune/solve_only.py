@@ -39,6 +39,7 @@ class SolveOnly(Callback):
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options = folder, options
         self._undo = ExitStack()
+        self._shared: set[int] = set()  # the digests whose features every rank has
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -102,8 +103,10 @@ class SolveOnly(Callback):
         return chosen
 
     def _share(self) -> None:
-        for added in self._ranks.gather(self._features.cache.added):
-            self._features.cache.added |= added
+        added = self._features.cache.added
+        for theirs in self._ranks.gather({digest: added[digest] for digest in added.keys() - self._shared}):
+            added |= theirs
+        self._shared = set(added)
 
     def _write_suspects(self, model: ImageClassifier, data: ImageDataModule, chosen: dict[ImageSet, list[int]]) -> None:
         samples = [dataset.samples[index] for dataset, indices in chosen.items() for index in indices]
