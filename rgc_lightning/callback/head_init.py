@@ -31,11 +31,11 @@ class _Provisional(NamedTuple):
 
     change: Change
     conditions: tuple[Any, ...]
-    probe: Callable[[], float] | None
-    loss: float  # that the probe gave
+    measure_loss: Callable[[], float] | None
+    loss: float  # that it gave at first
 
     def has_other_loss(self) -> bool:
-        return self.probe is not None and not math.isclose(self.probe(), self.loss, rel_tol=_SAME_LOSS)
+        return self.measure_loss is not None and not math.isclose(self.measure_loss(), self.loss, rel_tol=_SAME_LOSS)
 
 
 class RGCHeadInit(Callback):
@@ -206,17 +206,17 @@ class RGCHeadInit(Callback):
             self._remember_heads(pl_module)
 
     def _solve(self, trainer: Trainer, module: LightningModule, **circumstances: bool) -> None:
-        report, change, probe = solve_in_trainer(trainer, self.options, self.dataloader, **circumstances)
+        report, change, measure_loss = solve_in_trainer(trainer, self.options, self.dataloader, **circumstances)
         try:
             change.apply()
-            self._heads, loss = list(report.heads), probe() if probe else 0.0
+            self._heads, loss = list(report.heads), measure_loss() if measure_loss else 0.0
             self._publish(trainer, report)
         except BaseException:
             change.revert()
             self._heads = []
             raise
         if report.status != "skipped":
-            self._provisional = _Provisional(change, self._conditions(module), probe, loss)
+            self._provisional = _Provisional(change, self._conditions(module), measure_loss, loss)
 
     def _settle(self, trainer: Trainer, module: LightningModule, has_changed: bool, batch_hooks: bool = False) -> None:
         """Solve now if that had to wait, or again if a hook has changed the model or its batches."""

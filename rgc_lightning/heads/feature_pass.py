@@ -179,10 +179,10 @@ def run_pass(job: Job) -> FeaturePass:
 def _find(job: Job, stream: Stream, norms: list[Any]) -> StepReader | DetectorReader:
     """Return the reader for the model's detector if the step calls one, or else for the heads before its loss."""
 
-    def on_first_batch(probe: Callable[[Any, int], T | None]) -> T:
+    def on_first_batch(question: Callable[[Any, int], T | None]) -> T:
         def first_answer() -> T | None:
             try:
-                return next((each for each in itertools.starmap(probe, stream.peek()) if each is not None), None)
+                return next((each for each in itertools.starmap(question, stream.peek()) if each is not None), None)
             except HeadInitError:
                 raise
             except Exception as error:

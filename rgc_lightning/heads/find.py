@@ -79,16 +79,16 @@ class StepReader:
 
         plans = {}
         for name in once:
-            call, probe = reached[name], Head(name, self._layers[name])
+            call, head = reached[name], Head(name, self._layers[name])
             partners = [other for other in coupled[name] if reached[other].outputs.shape == call.outputs.shape]
-            response = Response(trace, probe, _wiring(trace, probe, [name, *partners]), _for(labels, call.outputs))
+            response = Response(trace, head, _wiring(trace, head, [name, *partners]), _for(labels, call.outputs))
             if has_softmax_on_part(response):
                 raise HeadInitError(
                     f"The outputs of `{name}` serve several tasks: some of them go to one softmax, and the others to "
                     "another loss. Give each task a layer of its own, and all are solved."
                 )
             if task := next((task for task in TASKS if task.matches(response)), None):
-                form = (Head, ()) if is_plain(probe.layer) else normalized_form(name, probe.layer, call)
+                form = (Head, ()) if is_plain(head.layer) else normalized_form(name, head.layer, call)
                 plans[name] = Plan(task, response.wiring, form)
         pulls = (trace.gradient((name, 0), {(name, 0): _noise(reached[name].outputs)}).any() for name in once)
         if once and not plans and not any(pulls):

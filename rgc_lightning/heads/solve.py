@@ -15,7 +15,8 @@ from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.heads.feature_pass import FeaturePass, run_pass
 from rgc_lightning.heads.job import Job
-from rgc_lightning.heads.verify import loss_probe, verify
+from rgc_lightning.heads.recheck import first_batch_loss
+from rgc_lightning.heads.verify import verify
 from rgc_lightning.tasks.learned import are_independent, learned_outputs
 from rgc_lightning.tasks.reference import reference_heads
 from rgc_lightning.tasks.task import Conditions, Options, Solution
@@ -94,7 +95,7 @@ class HeadReport:
 class Outcome(NamedTuple):
     report: HeadReport
     change: Change  # verified, but not yet applied
-    probe: Callable[[], float] | None = None  # a `loss_probe`, if the model may change before it trains
+    measure_loss: Callable[[], float] | None = None  # on the first batch, if the model may change before it trains
 
 
 def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job]) -> Outcome:
@@ -105,12 +106,12 @@ def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job])
         with torch.inference_mode(False), isolated_randomness(device_of(model)):
             job = describe()
             with isolated_randomness(device_of(model), job.loader, *(job.own or ())[:1]):
-                report, change, probe = _solve_and_verify(job)
+                report, change, measure_loss = _solve_and_verify(job)
     except HeadInitError as error:
         if options.on_unsupported == "raise":
             raise
         return Outcome(HeadReport(status="skipped", notes=(str(error),)), Change({}))
-    return Outcome(replace(report, seconds=time.perf_counter() - started), change, probe)
+    return Outcome(replace(report, seconds=time.perf_counter() - started), change, measure_loss)
 
 
 def _solve_and_verify(job: Job) -> Outcome:
@@ -151,7 +152,7 @@ def _solve_and_verify(job: Job) -> Outcome:
     figures = {figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")}
     figures |= {"task": found.tasks[name].name, "images": found.images, "scores": scores}
     report = replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures)
-    return Outcome(report, change, loss_probe(job, found))
+    return Outcome(report, change, first_batch_loss(job, found) if job.may_change else None)
 
 
 def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str, str]]:

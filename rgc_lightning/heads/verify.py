@@ -6,7 +6,7 @@ that the solve predicts, on the features of the pass, is compared with that of t
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rgc_lightning.capture.layers import Head, change_with_copies
 from rgc_lightning.capture.ranks import Ranks
-from rgc_lightning.capture.state import Change, device_of, isolated_randomness, pass_modes, preserved, saved_randomness
+from rgc_lightning.capture.state import Change, pass_modes
 from rgc_lightning.capture.trace import Key, Step, Trace
 from rgc_lightning.devices import send
 from rgc_lightning.errors import HeadInitError
@@ -87,27 +87,6 @@ def verify(
         share = 0.5 if is_chosen else 0.25
         checks = {name: _check_loss(job, found.tasks[name], solutions[name], predicted, real, share) for name in heads}
     return {name: mismatch for name, mismatch in checks.items() if mismatch}, []
-
-
-def loss_probe(job: Job, found: FeaturePass) -> Callable[[], float] | None:
-    """Return a function that gives the model's present loss on the pass's first batch, and leaves no trace.
-
-    It always draws the same random numbers, so the loss only moves if the model or its preprocessing has changed.
-    """
-    has_loss = job.has_loss or found.images is None
-    if not (job.may_change and has_loss and all(job.ranks.gather(bool(found.first)))):
-        return None
-    model, (batch, index, _), device = job.model, found.first[0], device_of(job.model)
-    layers, rewind = {name: task.head.layer for name, task in found.tasks.items()}, saved_randomness(device)
-
-    def probe() -> float:
-        modes = pass_modes(model, job.options.norm_stats == "auto", dropout=job.will_train)
-        with torch.inference_mode(False), isolated_randomness(device), preserved(model), modes:
-            rewind()
-            loss = Trace(job.step, job.step.prepared(batch, index), index, layers, not job.will_train).loss
-        return math.inf if loss is None else float(loss.detach().sum().nan_to_num(math.inf))
-
-    return probe
 
 
 @torch.no_grad()
