@@ -1,6 +1,5 @@
 """The callback."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
@@ -23,7 +22,6 @@ from rgc_lightning.tasks.task import Calibration, NormStats, OnUnsupported, Opti
 
 _SHARDING_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"}
 _RESUMED = "The run is resumed from a checkpoint."
-_SAME_LOSS = 0.02  # relative; a GPU's rounding differs from call to call
 
 
 class _Provisional(NamedTuple):
@@ -31,11 +29,7 @@ class _Provisional(NamedTuple):
 
     change: Change
     conditions: tuple[Any, ...]
-    measure_loss: Callable[[], float] | None
-    loss: float  # that it gave at first
-
-    def has_other_loss(self) -> bool:
-        return self.measure_loss is not None and not math.isclose(self.measure_loss(), self.loss, rel_tol=_SAME_LOSS)
+    has_changed: Callable[[], bool] | None
 
 
 class RGCHeadInit(Callback):
@@ -102,6 +96,9 @@ class RGCHeadInit(Callback):
         self._keeps_multiplier = not self.disable_head_lr_multiplier
         self._matched_groups: list[GroupPair] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_provisional": None}  # a spawned loader worker may be sent the whole Trainer
+
     @property
     @override
     def state_key(self) -> str:
@@ -154,6 +151,8 @@ class RGCHeadInit(Callback):
             if not self._postponed:
                 raise
             say(f"RGC cannot run yet ({type(error).__name__}), and tries again before the first step.")
+        if 0 in (trainer.max_epochs, trainer.max_steps) and overrides(pl_module, "on_fit_start"):
+            self._settle_after(trainer, pl_module, "on_fit_start")  # the last hook of a run that takes no step
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -167,22 +166,14 @@ class RGCHeadInit(Callback):
             return
         # The module's own batch hook runs after every callback's, and is the last that can freeze BatchNorm, load
         # weights or write to the batch.
-        transfer, hook, arrived = trainer.strategy.batch_to_device, pl_module.on_train_batch_start, []
+        transfer, arrived = trainer.strategy.batch_to_device, []
 
         def transfer_and_note(*args: Any, **kwargs: Any) -> Any:
             arrived.append(fingerprint(batch := transfer(*args, **kwargs)))
             return batch
 
-        def hook_then_settle(batch: Any, batch_idx: int) -> int | None:
-            self._unhook.close()
-            response = hook(batch, batch_idx)
-            batch_hooks, earlier = _on_any_rank(trainer, fingerprint(batch) not in arrived), self._provisional
-            has_changed = earlier and (earlier.has_other_loss() or earlier.conditions != self._conditions(pl_module))
-            self._settle(trainer, pl_module, bool(batch_hooks or has_changed), batch_hooks)
-            return response
-
         self._unhook.enter_context(patched_method(trainer.strategy, "batch_to_device", transfer_and_note))
-        self._unhook.enter_context(patched_method(pl_module, "on_train_batch_start", hook_then_settle))
+        self._settle_after(trainer, pl_module, "on_train_batch_start", lambda batch: fingerprint(batch) not in arrived)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -193,10 +184,8 @@ class RGCHeadInit(Callback):
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unhook.close()
-        # With no step taken. The model has left its device, so only its loss can be compared.
-        earlier = self._provisional if overrides(pl_module, "on_fit_start") else None
-        if self._postponed or earlier:
-            self._settle(trainer, pl_module, bool(earlier and earlier.has_other_loss()))
+        if self._postponed:
+            self._settle(trainer, pl_module)
         self._remember_heads(pl_module)
 
     @override
@@ -206,31 +195,48 @@ class RGCHeadInit(Callback):
             self._remember_heads(pl_module)
 
     def _solve(self, trainer: Trainer, module: LightningModule, **circumstances: bool) -> None:
-        report, change, measure_loss = solve_in_trainer(trainer, self.options, self.dataloader, **circumstances)
+        report, change, has_changed = solve_in_trainer(trainer, self.options, self.dataloader, **circumstances)
         try:
             change.apply()
-            self._heads, loss = list(report.heads), measure_loss() if measure_loss else 0.0
+            self._heads = list(report.heads)
             self._publish(trainer, report)
         except BaseException:
             change.revert()
             self._heads = []
             raise
         if report.status != "skipped":
-            self._provisional = _Provisional(change, self._conditions(module), measure_loss, loss)
+            self._provisional = _Provisional(change, self._conditions(module, change), has_changed)
 
-    def _settle(self, trainer: Trainer, module: LightningModule, has_changed: bool, batch_hooks: bool = False) -> None:
+    def _settle_after(
+        self, trainer: Trainer, module: LightningModule, name: str, is_altered: Callable[[Any], bool] | None = None
+    ) -> None:
+        """Settle once the module's hook `name` has run. `is_altered` says whether a hook wrote to its batch."""
+        hook = getattr(module, name)
+
+        def hook_then_settle(*args: Any) -> Any:
+            self._unhook.close()
+            response = hook(*args)
+            self._settle(trainer, module, _on_any_rank(trainer, is_altered is not None and is_altered(args[0])))
+            return response
+
+        self._unhook.enter_context(patched_method(module, name, hook_then_settle))
+
+    def _settle(self, trainer: Trainer, module: LightningModule, batch_hooks: bool = False) -> None:
         """Solve now if that had to wait, or again if a hook has changed the model or its batches."""
-        if _on_any_rank(trainer, has_changed or self._postponed):
-            if self._provisional:
-                self._provisional.change.withdraw()
-            self._postponed = False
+        needed, self._postponed = self._postponed or batch_hooks, False
+        if self._provisional:
+            change, conditions, has_changed = self._provisional
+            needed |= conditions != self._conditions(module, change)
+            needed = _on_any_rank(trainer, needed) or _on_any_rank(trainer, bool(has_changed and has_changed()))
+            if needed:
+                change.withdraw()
+        if needed:
             self._solve(trainer, module, batch_hooks=batch_hooks)
         self._provisional = None
 
-    def _conditions(self, module: LightningModule) -> tuple[Any, ...]:
-        norms, layers = training_norms(module) if self.options.norm_stats == "auto" else [], named_modules(module)
-        training = [each.requires_grad for name in self._heads for each in layers[name].parameters()]
-        return norms, training, fingerprint(list(module.parameters()))
+    def _conditions(self, module: LightningModule, change: Change) -> tuple[Any, ...]:
+        norms = training_norms(module) if self.options.norm_stats == "auto" else []
+        return norms, [each.requires_grad for each in change.values], fingerprint(list(module.parameters()))
 
     def _publish(self, trainer: Trainer, report: HeadReport) -> None:
         self._disable_multiplier(trainer, trainer.lightning_module)

@@ -33,7 +33,7 @@ def solve_in_trainer(
 ) -> Outcome:
     """Solve the heads of the Trainer's module, for it and for the averages of its weights.
 
-    `batch_hooks` says that some `on_train_batch_start` writes to the batch. `may_change` asks for `measure_loss`.
+    `batch_hooks` says that some `on_train_batch_start` writes to the batch. `may_change` asks for `has_changed`.
     """
     module, hooks = trainer.lightning_module, _users_callbacks(trainer) if batch_hooks else []
 
@@ -53,8 +53,8 @@ def solve_in_trainer(
 
     ranks = Ranks(trainer.world_size > 1, module.device)
     with _outside_the_loop(trainer, hooks):
-        report, change, measure_loss = solve_heads(module, options, lambda: ranks.own(describe))
-    return Outcome(report, change, measure_loss and _outside_the_loop(trainer, hooks)(measure_loss))
+        report, change, has_changed = solve_heads(module, options, lambda: ranks.own(describe))
+    return Outcome(report, change, has_changed and _outside_the_loop(trainer, hooks)(has_changed))
 
 
 def has_late_hooks(trainer: Trainer) -> bool:

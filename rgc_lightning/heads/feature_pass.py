@@ -45,6 +45,7 @@ class Stream:
     def __init__(self, job: Job, loader: Any, limit: int | None, by_class: bool) -> None:
         self._job, self._loader, self._ranks = job, loader, job.ranks
         self.samples_read = self._rows_seen = self._batches_seen = 0
+        self._is_side_by_side: bool | None = None
         self._open(limit, by_class)
 
     def _open(self, limit: int | None, by_class: bool) -> None:
@@ -90,7 +91,7 @@ class Stream:
             self._is_over = batch is None
             if not self._is_over:
                 if (reading := read(batch, self._batches_seen)) is not None:
-                    add(reading, self._admit(samples, reading.size))
+                    add(reading, self._admit(samples, reading))
                 self._batches_seen += 1
                 bar.update()
             return not self._is_over
@@ -120,19 +121,34 @@ class Stream:
         to_limit = (self._share - self.samples_read) / len(self._batches.samples[0].weights) if self._length else 0
         return math.ceil(min(self._length - self._batches_seen, to_limit))
 
-    def _admit(self, samples: Samples | None, size: int) -> Samples:
-        """Count a batch of `size` samples, and return their groups, and their weights: zero past the limit."""
+    def _admit(self, samples: Samples | None, reading: Reading) -> Samples:
+        """Count the rows of a batch, and return their groups, and their weights: zero past the limit."""
+        size = reading.size
         with torch.device("cpu"):
             places = self._ranks.index + self._ranks.size * (self._rows_seen + torch.arange(size))
-            if samples is None or len(samples.weights) != size:  # a collate function may drop or multiply samples
-                # There is no telling which rows are frames or crops of one sample, so all are held out together.
-                is_multiplied = samples is not None and size > len(samples.weights)
-                places = places[:1].repeat(size) if is_multiplied else places
+            if samples is None or size % len(samples.weights):  # a collate function may drop samples
                 samples = Samples(torch.ones(size, dtype=torch.float32))
+            elif size > len(samples.weights):
+                owners = self._owners(reading, len(samples.weights))
+                groups = places if samples.groups is None else samples.groups
+                samples = Samples(samples.weights[owners], groups[owners])
         weights = samples.weights * (self.samples_read + (samples.weights > 0).cumsum(0) <= self._share)
         self.samples_read += int(weights.count_nonzero())
         self._rows_seen += size
         return Samples(weights, places if samples.groups is None else samples.groups)
+
+    def _owners(self, reading: Reading, count: int) -> Tensor:
+        """Return which of `count` samples each row comes from, where a step has made several frames or crops of each.
+
+        They are either side by side or a batch apart. The first batch shows in which order the rows are more alike.
+        """
+        if self._is_side_by_side is None:
+            rows = next((each.inputs for each in reading.calls.values() if len(each.inputs) == reading.size), None)
+            rows = torch.zeros(reading.size, 1) if rows is None else rows.float()
+            spreads = rows.unflatten(0, (count, -1)).var(1).mean(), rows.unflatten(0, (-1, count)).var(0).mean()
+            self._is_side_by_side = bool(spreads[0] <= spreads[1])
+        owners, copies = torch.arange(count), reading.size // count
+        return owners.repeat_interleave(copies) if self._is_side_by_side else owners.repeat(copies)
 
 
 def run_pass(job: Job) -> FeaturePass:

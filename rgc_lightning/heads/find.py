@@ -21,6 +21,7 @@ from rgc_lightning.tasks.multi_depth import MultiDepth
 from rgc_lightning.tasks.task import Reading, Response, StepTask, Task, Wiring
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+SEVERAL_TASKS = "Its outputs serve several tasks, a softmax among them. Give each task a layer of its own."
 _FORWARD = "forward=, a function from the model and a batch to the head's outputs"
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "conv")
 _LAYER_FUNCTIONS = (*_PRODUCTS, "batch_norm", "layer_norm")
@@ -82,14 +83,9 @@ class StepReader:
             call, head = reached[name], Head(name, self._layers[name])
             partners = [other for other in coupled[name] if reached[other].outputs.shape == call.outputs.shape]
             response = Response(trace, head, _wiring(trace, head, [name, *partners]), _for(labels, call.outputs))
-            if has_softmax_on_part(response):
-                raise HeadInitError(
-                    f"The outputs of `{name}` serve several tasks: some of them go to one softmax, and the others to "
-                    "another loss. Give each task a layer of its own, and all are solved."
-                )
             if task := next((task for task in TASKS if task.matches(response)), None):
                 form = (Head, ()) if is_plain(head.layer) else normalized_form(name, head.layer, call)
-                plans[name] = Plan(task, response.wiring, form)
+                plans[name] = Plan(task, response.wiring._replace(is_shared=has_softmax_on_part(response)), form)
         pulls = (trace.gradient((name, 0), {(name, 0): _noise(reached[name].outputs)}).any() for name in once)
         if once and not plans and not any(pulls):
             return None  # as under a Dice loss on empty masks
@@ -114,6 +110,9 @@ class StepReader:
         owners: dict[nn.Module, Any] = {m.head: m for m in modules.values() if isinstance(m, MultiDepthClassifier)}
         for name, (task, wiring, (form, arguments)) in finding.plans.items():
             head = form(name, modules[name], *arguments)
+            is_bias_frozen = head.weight in self._trainable and head.bias not in self._trainable
+            if is_bias_frozen and head.bias is not None and not head.bias.any():
+                head.bias = None  # it is held at zero, so the weight has to do without it
             if head.layer in owners and form is Head and head.bias is not None:
                 self.tasks[name] = MultiDepth(task, owners[head.layer], head, wiring, self._options)
             else:
@@ -159,7 +158,7 @@ class StepReader:
     def _check(self, trace: Trace, reached: list[str], plans: dict[str, Plan], coupled: dict[str, list[str]]) -> None:
         for given in self._options.head_names or [""]:
             if not any(is_within(name, given) for name in plans):
-                layers = [name for name in self._layers if is_within(name, given)]
+                layers = {name: layer for name, layer in self._layers.items() if is_within(name, given)}
                 raise _explain_absence(trace, layers, [name for name in reached if name in layers], bool(given))
         for name, plan in plans.items():
             plan.form[0](name, self._layers[name], *plan.form[1]).check_writable(self._model)
@@ -268,14 +267,17 @@ def _runs_often(name: str, trace: Trace) -> HeadInitError:
     )
 
 
-def _explain_absence(trace: Trace, layers: list[str], reached: list[str], is_named: bool) -> HeadInitError:
-    unused = "" if layers[-1] in trace.counts else f"`{layers[-1]}` was never called, so its input cannot be captured. "
+def _explain_absence(trace: Trace, layers: dict[str, nn.Module], reached: list[str], is_named: bool) -> HeadInitError:
+    *_, last = layers
+    unused = "" if last in trace.counts else f"`{last}` was never called, so its input cannot be captured. "
     if not reached:
         return HeadInitError(
-            f"{unused or f'The output of `{layers[-1]}` does not reach the loss. '}Name the head with head=."
+            f"{unused or f'The output of `{last}` does not reach the loss. '}Name the head with head=."
         )
     if trace.counts[name := reached[-1]] > 1:
         return _runs_often(name, trace)
+    if has_softmax_on_part(Response(trace, Head(name, layers[name]), Wiring((name,)))):
+        return HeadInitError(f"`{name}` cannot be solved. {SEVERAL_TASKS}")
     products = [each for each in trace.names_after((name, 0)) if each.startswith(_PRODUCTS)]
     if products and not is_named:
         return HeadInitError(

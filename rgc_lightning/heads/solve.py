@@ -14,8 +14,9 @@ from rgc_lightning.capture.state import Change, device_of, isolated_randomness, 
 from rgc_lightning.errors import HeadInitError
 from rgc_lightning.gaussian import LinearHead
 from rgc_lightning.heads.feature_pass import FeaturePass, run_pass
+from rgc_lightning.heads.find import SEVERAL_TASKS
 from rgc_lightning.heads.job import Job
-from rgc_lightning.heads.recheck import first_batch_loss
+from rgc_lightning.heads.recheck import watch
 from rgc_lightning.heads.verify import verify
 from rgc_lightning.tasks.learned import are_independent, learned_outputs
 from rgc_lightning.tasks.reference import reference_heads
@@ -95,7 +96,7 @@ class HeadReport:
 class Outcome(NamedTuple):
     report: HeadReport
     change: Change  # verified, but not yet applied
-    measure_loss: Callable[[], float] | None = None  # on the first batch, if the model may change before it trains
+    has_changed: Callable[[], bool] | None = None  # whether features or targets have, if the model may change
 
 
 def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job]) -> Outcome:
@@ -106,12 +107,12 @@ def solve_heads(model: nn.Module, options: Options, describe: Callable[[], Job])
         with torch.inference_mode(False), isolated_randomness(device_of(model)):
             job = describe()
             with isolated_randomness(device_of(model), job.loader, *(job.own or ())[:1]):
-                report, change, measure_loss = _solve_and_verify(job)
+                report, change, has_changed = _solve_and_verify(job)
     except HeadInitError as error:
         if options.on_unsupported == "raise":
             raise
         return Outcome(HeadReport(status="skipped", notes=(str(error),)), Change({}))
-    return Outcome(replace(report, seconds=time.perf_counter() - started), change, measure_loss)
+    return Outcome(replace(report, seconds=time.perf_counter() - started), change, has_changed)
 
 
 def _solve_and_verify(job: Job) -> Outcome:
@@ -152,7 +153,10 @@ def _solve_and_verify(job: Job) -> Outcome:
     figures = {figure: getattr(main, figure) for figure in ("rows", "classes", "absent_classes", "ridge", "scale")}
     figures |= {"task": found.tasks[name].name, "images": found.images, "scores": scores}
     report = replace(report, status="solved", notes=tuple(dict.fromkeys(notes)), **figures)
-    return Outcome(report, change, first_batch_loss(job, found) if job.may_change else None)
+    if not job.may_change:
+        return Outcome(report, change)
+    with change.applied():
+        return Outcome(report, change, watch(job, found))
 
 
 def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str, str]]:
@@ -170,7 +174,9 @@ def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str,
         calibration = "predictive" if is_final else options.calibration
         solution = task.solve(Conditions(calibration, bool(found.statistics), references.get(name)))
         if options.overwrite or not (learned := learned_outputs(task.head, old, solution, task.is_softmax)).any():
-            if solution.obstacle:
+            if task.wiring.is_shared:
+                kept[name] = SEVERAL_TASKS
+            elif solution.obstacle:
                 kept[name] = solution.obstacle
             elif options.overwrite or are_independent(old.weight):
                 solutions[name] = solution
@@ -183,4 +189,6 @@ def _solve(job: Job, found: FeaturePass) -> tuple[dict[str, Solution], dict[str,
             count = f"{int(learned.sum()):,} of its {len(learned):,}"
             notes = *solution.notes, f"{count} outputs are trained already, and keep their weights."
             solutions[name] = replace(solution, head=head, is_whole=False, score=None, absent_classes=(), notes=notes)
+    if not solutions and (shared := [name for name in kept if kept[name] is SEVERAL_TASKS]):
+        raise HeadInitError(f"`{shared[0]}` cannot be solved. {SEVERAL_TASKS}")
     return solutions, kept

@@ -117,13 +117,16 @@ def _check_loss(
     actual = [(trace, {key: call.outputs.detach() for key, call in trace.calls.items()}) for trace in real]
     mean = _mean_output(task.head, (outputs for _, outputs in predicted or actual), job.ranks)
     centres = (0 * mean, mean) if task.is_softmax else (mean, 0 * mean)
-    expected, found = (_gains(job, task, solution, steps, centres) for steps in (predicted, actual))
+    is_penalised = task.wiring.is_penalised and not task.head.row_norm
+    # The prediction knows nothing of a penalty on the weights, so they are zero while it is compared with.
+    with Change(task.head.values(solution.head.scaled(0)) if is_penalised else {}).applied():
+        expected, found = (_gains(job, task, steps, centres) for steps in (predicted, actual))
     if found is None:
         return None
     name = f"`{task.head.name}`"
     if not math.isfinite(found.loss):
         return Mismatch(f"With the solved {name}, the training loss is {found.loss}")
-    if expected is not None and not task.wiring.is_penalised:  # the prediction leaves the penalty out
+    if expected is not None:
         promised = min(expected.best, solution.skill)
         if found.best < share_to_keep * promised and promised - found.best > found.noise:
             return Mismatch(
@@ -131,11 +134,14 @@ def _check_loss(
             )
     # Scaling would change a sharpness that the user chose, or what a head has learned. A cosine head has no scale.
     may_scale = job.options.calibration == "auto" and solution.is_whole and not task.head.row_norm
+    if is_penalised:
+        found = _gains(job, task, actual, centres, solution.head) or found
     if not (may_scale and found.by_factor[1] < -found.noise):
         return None
     description = f"With the solved {name}, the training loss is {found.loss:.3g}, above that of constant outputs"
-    factor = max(_FACTORS[2:], key=found.by_factor.__getitem__)
-    if not factor or found.by_factor[factor] <= 0:
+    factor = max(_FACTORS[2:-1], key=found.by_factor.__getitem__)
+    # A penalty may outweigh every gain. A faint head then costs next to nothing, and still ranks well.
+    if found.by_factor[factor] <= (-found.noise if is_penalised else 0):
         return Mismatch(description) if found.by_factor[1] < -2 * found.noise else None
     head = solution.head.scaled(factor, 0.0 if task.head.bias is None else (1 - factor) * centres[0])
     notes, score = (*solution.notes, f"{description}, so it was scaled by {factor:g}."), solution.score
@@ -152,8 +158,13 @@ def _mean_output(head: Head, steps: Iterable[dict[Key, Tensor]], ranks: Ranks) -
 
 
 @torch.no_grad()
-def _gains(job: Job, task: Task, solution: Solution, steps: _Steps, centres: tuple[Tensor, Tensor]) -> Gains | None:
-    """Return the gains about the first of two constant outputs, `centres`, beside the better of the two."""
+def _gains(
+    job: Job, task: Task, steps: _Steps, centres: tuple[Tensor, Tensor], weights: LinearHead | None = None
+) -> Gains | None:
+    """Return the gains about the first of two constant outputs, `centres`, beside the better of the two.
+
+    The head's `weights`, if given, are scaled along with its outputs, for a loss that penalises them.
+    """
     head, losses, samples = task.head, [], 0
     for trace, outputs in steps:
         own = {key: each for key, each in outputs.items() if key[0] in task.wiring.partners}
@@ -166,8 +177,7 @@ def _gains(job: Job, task: Task, solution: Solution, steps: _Steps, centres: tup
                 key: head.like(each, origin + factor * (head.by_position(each).nan_to_num() - origin))
                 for key, each in own.items()
             }
-            is_rewritten = task.wiring.is_penalised and not head.row_norm
-            with Change(head.values(solution.head.scaled(factor)) if is_rewritten else {}).applied():
+            with Change(head.values(weights.scaled(factor)) if weights else {}).applied():
                 loss = trace.loss_at(outputs | moved, smoothing=job.will_train)  # no smoothing if it only predicts
             losses.append(loss.float().nan_to_num(math.inf, math.inf))
     shares = job.ranks.gather((torch.stack(losses).view(-1, len(_FACTORS) + 1).tolist() if losses else [], samples))

@@ -143,6 +143,7 @@ class Classification(StepTask):
             absent_classes=tuple((~present).nonzero().flatten().tolist()),
             present=present if self.is_softmax else present[1:],
             descent=descent if self.is_softmax else descent.diff(dim=0),
+            centre=model.centre.cpu(),
             obstacle="The data has only one class, so there is nothing to tell apart." if present.sum() == 1 else None,
             notes=(mixed,) if self.counts["mixed"] else (),
         )

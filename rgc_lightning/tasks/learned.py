@@ -39,7 +39,7 @@ def learned_outputs(head: Head, old: LinearHead, solution: Solution, is_softmax:
     is_added = _last_run(departures == 0)
     has_moved = not is_added.all() and bool(departures[~is_added].median() >= _CLEAR_DEPARTURE)
     is_added &= has_moved or not (is_softmax or is_added.all())  # other outputs do not depend on each other
-    is_unrelated = _are_unrelated(old, solution)
+    is_unrelated = _are_unrelated(old, solution) & is_softmax
 
     def is_aligned(rows: Tensor) -> bool:
         is_centred = is_softmax and int(rows.sum()) > 1
@@ -56,7 +56,8 @@ def learned_outputs(head: Head, old: LinearHead, solution: Solution, is_softmax:
 
     learned = torch.zeros_like(is_added)
     for rows in (~is_added & ~is_unrelated, is_added):
-        if (rows & present).any() and (is_aligned(rows & present) or _predicts_the_mean(old, solution, rows & present)):
+        known = rows & present
+        if known.any() and (is_aligned(known) or (not is_softmax and _predicts_the_mean(old, solution, known))):
             learned |= rows
     if has_moved or is_structured:  # the data cannot speak for outputs that it lacks, nor for a softmax's only class
         learned |= ~is_added & (~present | (is_softmax and (~is_added & present).sum() < 2))
@@ -72,7 +73,10 @@ def _are_unrelated(old: LinearHead, solution: Solution) -> Tensor:
     found = _last_run(present & is_usual & (errors < _CLEAR_DEPARTURE / 2))
     others = errors[present & ~found]
     is_clear = others.median() > 5 if len(others) else 1 < present.sum() < outputs
-    return found & bool(is_clear and errors[found].mean() < 1.5)  # a class that is merely hard has some tie
+    # A class that is merely hard has some tie. So has a rare one, which training pushes against the mean features.
+    centre = torch.ones(width, device="cpu") if solution.centre is None else solution.centre
+    pushes = F.cosine_similarity(old.weight, centre[None], 1, 1e-30).abs() * width**0.5
+    return found & bool(is_clear and errors[found].mean() < 1.5 and pushes[found].mean() < 1.75)
 
 
 def _predicts_the_mean(old: LinearHead, solution: Solution, rows: Tensor) -> bool:

@@ -67,6 +67,10 @@ class MultiDepth(Task):
         self._task.add(response, weights, groups)
 
     @override
+    def targets(self, response: Any) -> Tensor:
+        return self._task.targets(response)
+
+    @override
     def merge(self, ranks: Ranks) -> None:
         own, rest = ranks.own(lambda: self._take_sample(math.ceil(_WIDEST / ranks.size)))
         shares = [own] if ranks.size == 1 else ranks.gather(own and own.to(torch.device("cpu")))

@@ -72,8 +72,8 @@ class Regression(StepTask):
         head, figures = self._calibrated(head, judged, conditions)
         if self.head.bias is None:
             head = absorb_bias(head, model.centre, model.covariance)
-        differs = ~sample.targets.double().isclose(model.mean, 1e-4, 1e3 * _SMALLEST) & (sample.weights > 0)
-        scale, score, skill, varies = torch.cat([figures.nan_to_num(), differs.any()[None]]).tolist()
+        extremes = torch.stack([sample.targets, -sample.targets]).where(sample.weights > 0, -torch.inf).amax(1)
+        scale, score, skill, varies = torch.cat([figures.nan_to_num(), (extremes.sum(0) > 0).any()[None]]).tolist()
         present = self._present(model).cpu()
         return Solution(
             head=head.to("cpu"),

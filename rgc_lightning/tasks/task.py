@@ -83,6 +83,7 @@ class Wiring(NamedTuple):
     pooled_after: bool = False  # whether it runs on every position, and the loss reads one of them or their mean
     backbone_trains: bool = True
     is_penalised: bool = False  # whether the loss reads its weights too, as an L2 penalty does
+    is_shared: bool = False  # whether a softmax takes some of its outputs, and another loss the others
 
 
 class Response:
@@ -140,7 +141,7 @@ class Solution:
         skill: The share of the loss of the best constant outputs that it removes on held-out rows.
         present: Whether the data says anything about each output [K].
         descent: The direction [K, D] in which training from zero would first move the weights.
-        centre: The mean features [D], if the loss cares about the outputs' level as well as their differences.
+        centre: The mean features [D], if they are known.
         is_whole: False if some outputs keep the weights that they had learned.
         obstacle: Why `head` cannot be written whole, if it cannot.
     """
@@ -204,6 +205,10 @@ class Task(ABC):
     def add(self, response: Any, weights: Tensor, groups: Tensor) -> None:
         """Add a batch without waiting for the device. Its samples' `weights` [B] and `groups` [B] are on the CPU."""
 
+    def targets(self, response: Response) -> Tensor:
+        """Return what the loss asks for, and NaN where it asks for nothing. Detectors' tasks are not asked."""
+        raise NotImplementedError
+
     def merge(self, ranks: Ranks) -> None:
         """After the last batch, give every rank the summaries of all rows."""
         for summary in self.summaries:
@@ -246,6 +251,10 @@ class StepTask(Task):
     @abstractmethod
     def read(self, response: Response) -> tuple[Tensor, Tensor]:
         """Return the targets and their weights, as `Rows` has them but with [B, P] for N."""
+
+    def targets(self, response: Response) -> Tensor:
+        targets, weights = self.read(response)
+        return targets.float().where(weights > 0, torch.nan)
 
     def add(self, response: Response, weights: Tensor, groups: Tensor) -> None:
         targets, strengths = (each[:, 0] for each in self.read(response))

@@ -1,13 +1,16 @@
 """A hook that runs after the solve may change the model. The first step still gets a head that fits it."""
 
+import pickle
+
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from rgc_lightning import RGCHeadInit
-from tests.toys import EXACT, Stepping, assert_exact_head, blobs, loader, snapshot, start, trainer
+from tests.toys import EXACT, Stepping, Toy, accuracy, assert_exact_head, blobs, loader, snapshot, start, trainer
 
 X, Y = blobs(400)
 HOOKS = ["on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start"]
@@ -91,3 +94,35 @@ def test_a_harmless_hook_costs_no_second_pass_and_no_random_number_under_dropout
         draws.append((module.steps, float(torch.rand(()))))
     assert draws[0] == draws[1]
     assert capsys.readouterr().out.count("RGC solved") == 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, y: (m.mean == 0) * centred(m, x + m.mean, y),
+        lambda m, x, y: x.square().mean() if m.mean else centred(m, x, y),
+        lambda m, x, y: centred(m, x + m.mean, y) + (0.01 * m.fc(-x).square().mean() if m.mean else 0),
+        lambda m, x, y: centred(m, x + m.mean + np.random.default_rng().normal(0, 0.1), y),
+    ],
+    ids=["a weight of zero", "a warm-up without the head", "a second forward pass", "a generator of its own"],
+)
+def test_a_hook_that_only_schedules_the_loss_leaves_the_head_solved(step, capsys):
+    start(module := with_hook("on_train_epoch_start", set_mean, step), X, Y)
+    assert accuracy(module.fc, X, Y) > 0.95
+    assert capsys.readouterr().out.count("RGC solved") == 1
+
+
+def test_a_hook_may_wrap_the_head():
+    module = with_hook("on_fit_start", lambda module: setattr(module, "fc", nn.Sequential(module.fc)), centred)
+    start(module, X, Y, **EXACT)
+    assert_exact_head(nn.Identity(), module.fc[0], X, Y)
+
+
+class Pickling(Toy):
+    def on_train_start(self):
+        self.sent = pickle.loads(pickle.dumps(self.trainer.callbacks[0]))
+
+
+def test_the_callback_can_be_sent_to_a_spawned_loader_worker():
+    trainer(callback := RGCHeadInit(), max_epochs=1).fit(module := Pickling(), loader())
+    assert module.sent.report == callback.report

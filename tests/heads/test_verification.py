@@ -243,9 +243,11 @@ def test_unlabelled_samples_are_left_out_although_the_loss_labels_them(unsupervi
     assert_exact_head(nn.Identity(), module.teacher, X[is_known], Y[is_known])
 
 
+@pytest.mark.parametrize("is_probe", [False, True])
 @pytest.mark.parametrize("strength", [1e-5, 0.02])
-def test_a_penalty_on_the_weights_counts(strength):
+def test_a_penalty_on_the_weights_counts(strength, is_probe):
     def step(module, inputs, labels):
+        inputs = inputs.detach() if is_probe else inputs
         return classify(module, inputs, labels) + strength * module.fc.weight.square().sum()
 
     report = start(module := Stepping(step, fc=nn.Linear(8, 4)), X / 30, Y)
@@ -274,7 +276,7 @@ def test_a_step_that_hooks_the_gradient_of_its_features(watch):
 )
 def test_several_tasks_in_one_layer_are_refused(loss):
     module = Stepping(lambda m, x, y: loss(m.fc(x), x, y), fc=nn.Linear(8, 7))
-    with pytest.raises(HeadInitError, match="`fc` serve several tasks"):
+    with pytest.raises(HeadInitError, match=r"`fc` cannot be solved\. Its outputs serve several tasks"):
         start(module, X, Y)
 
 
@@ -291,12 +293,35 @@ def test_a_head_of_another_kind_is_named_rather_than_the_layer_before_it():
         start(Stepping(step, hidden=nn.Linear(8, 8), fc=nn.Conv1d(8, 4, 1)), X, Y)
 
 
-def test_the_frames_of_one_sample_do_not_flatter_the_score():
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)], ids=["side by side", "a batch apart"])
+def test_the_frames_of_one_sample_do_not_flatter_the_score(order):
     def step(module, clips, labels):
-        return F.cross_entropy(module.fc(clips.flatten(0, 1)).view(len(clips), 6, 2).mean(1), labels)
+        clips = clips.permute(order)
+        logits = module.fc(clips.flatten(0, 1)).unflatten(0, clips.shape[:2]).permute(order)
+        return F.cross_entropy(logits.mean(1), labels)
 
     clips, labels = torch.randn(120, 1, 200) + 0.01 * torch.randn(120, 6, 200), torch.arange(120) % 2
-    assert start(Stepping(step, fc=nn.Linear(200, 2)), clips, labels, batch_size=20).held_out_accuracy < 0.65
+    assert start(Stepping(step, fc=nn.Linear(200, 2)), clips, labels, batch_size=120).held_out_accuracy < 0.65
+
+
+def test_a_layer_with_several_tasks_is_left_beside_another_head_and_kept_if_it_is_frozen():
+    def both(module, inputs, labels):
+        outputs = module.both(inputs)
+        return F.cross_entropy(outputs[:, :4], labels) + 0.3 * F.cross_entropy(outputs[:, 4:], labels % 3)
+
+    module = Stepping(lambda *given: classify(*given) + both(*given), fc=nn.Linear(8, 4), both=nn.Linear(8, 7))
+    before = snapshot(module.both)
+    assert "`both`" in " ".join(start(module, X, Y).notes)
+    assert (snapshot(module.both), accuracy(module.fc, X, Y) > 0.95) == (before, True)
+    assert start(Stepping(both, both=nn.Linear(8, 7).requires_grad_(False)), X, Y).status == "kept"
+
+
+def test_a_penalty_on_the_weights_leaves_the_check_against_the_prediction_on():
+    def step(module, inputs, labels):
+        return classify(module, module.drop(inputs), labels) + 0 * module.fc.weight.sum()
+
+    inputs = torch.cat([0.02 * X + 5, blobs(400, distance=0.8, seed=1)[0]], 1)
+    assert "dropout on" in str(start(Stepping(step, drop=nn.Dropout(0.2), fc=nn.Linear(16, 4)), inputs, Y, ridge=1e-5))
 
 
 def test_an_average_inside_a_plain_object_gets_the_head():

@@ -9,14 +9,15 @@ from tests.toys import Toy, loader, trainer
 def test_solving_a_classifier_runs_code_from_twenty_files_at_most():
     package, files = str(Path(rgc_lightning.__file__).parent), set()
 
-    class Profiled(RGCHeadInit):
-        def on_fit_start(self, trainer, pl_module):
-            sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
-            try:
-                super().on_fit_start(trainer, pl_module)
-            finally:
-                sys.setprofile(None)
+    def profiled(trainer, pl_module):
+        sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+        try:
+            RGCHeadInit.on_fit_start(callback, trainer, pl_module)
+        finally:
+            sys.setprofile(None)
 
-    trainer(Profiled(), max_epochs=1).fit(Toy(norm=True), loader())
+    callback = RGCHeadInit()
+    callback.on_fit_start = profiled
+    trainer(callback, max_epochs=1).fit(Toy(norm=True), loader())
     own = sorted(name.removeprefix(package) for name in files if name.startswith(package))
     assert 10 < len(own) <= 20, own

@@ -191,6 +191,7 @@ def test_a_trained_regression_is_kept_on_data_of_one_or_two_values(classes):
 
 def test_a_regression_is_not_solved_on_constant_targets():
     assert "all the same" in str(init_head(nn.Linear(32, 1), [(X, torch.full((600,), 3.0))]))
+    assert init_head(nn.Linear(32, 1), [(X, 40.7 + 5e-4 * X[:, 0])]).status == "solved"
 
 
 def test_the_report_says_when_a_head_that_was_trained_on_other_labels_is_replaced():
@@ -246,3 +247,25 @@ def test_added_classes_follow_a_shift_of_the_old_ones_and_an_absent_one_never_wi
         heads.append(head(X).softmax(1))
     torch.testing.assert_close(*heads, rtol=0, atol=1e-4)
     assert (heads[0].argmax(1) < 10).all()
+
+
+def test_a_bias_that_is_frozen_at_zero_stays_so_and_the_weight_is_solved():
+    module = Stepping(lambda m, x, y: F.cross_entropy(m.fc(x), y), fc=nn.Linear(32, 10))
+    nn.init.zeros_(module.fc.bias).requires_grad_(False)
+    start(module, X, Y)
+    assert accuracy(module.fc, X, Y) > 0.9
+    assert not module.fc.bias.any()
+
+
+def test_a_rare_last_class_of_a_trained_head_is_not_taken_for_an_added_one():
+    inputs, labels = blobs(900, 256, classes=9, distance=0.5)
+    inputs, labels[:3] = inputs.relu(), 9
+    inputs[:3] = inputs[3].roll(1) + 0.1 * torch.randn(3, 256)
+    for _ in range(5):
+        nn.init.xavier_uniform_((head := nn.Linear(256, 10)).weight)
+        optimizer = torch.optim.Adam(head.parameters(), 3e-3)
+        for _ in range(25):
+            optimizer.zero_grad()
+            F.cross_entropy(head(inputs), labels).backward()
+            optimizer.step()
+        assert init_head(head, [(inputs, labels)]).status == "kept"
