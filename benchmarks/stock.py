@@ -72,6 +72,7 @@ def stock_loader(images, model, size, batch_size, train, persistent=True, classe
         batch_size,
         shuffle=train,
         num_workers=workers,
+        multiprocessing_context="fork" if workers else None,  # Python's default would import torch again in each run
         persistent_workers=persistent and workers > 0,
         pin_memory=torch.cuda.is_available(),
     )

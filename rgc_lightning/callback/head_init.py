@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, override
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from typing_extensions import override
 
 from rgc_lightning.arguments import taken_by
 from rgc_lightning.callback.learning_rate import GroupPair, disable_multiplier, warn_if_apart

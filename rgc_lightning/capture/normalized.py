@@ -1,12 +1,11 @@
 """Heads that normalise their weights or their features: weight norm and cosine classifiers."""
 
-from typing import Any
+from typing import Any, override
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head, weight_of
 from rgc_lightning.capture.trace import Call

@@ -1,15 +1,13 @@
 """The processes that share a feature pass."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rgc_lightning.errors import HeadInitError
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -33,7 +31,7 @@ class Ranks:
             dist.all_reduce(total)
         return total.to(tensor.device)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -41,7 +39,7 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def each[T](self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and return all results. If it fails on one rank it fails on all, so none hangs."""
         if self.size == 1:
             return [work()]
@@ -57,13 +55,13 @@ class Ranks:
                 raise (HeadInitError if is_refusal else RuntimeError)(f"On rank {rank}, {message}")
         return [result for result, _ in outcomes]
 
-    def own(self, work: Callable[[], T]) -> T:
+    def own[T](self, work: Callable[[], T]) -> T:
         """Like `each`, for a result that stays on its rank."""
         results: list[T] = []
         self.each(lambda: results.append(work()))
         return results[0]
 
-    def first(self, work: Callable[[], T]) -> T:
+    def first[T](self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone and return its result on every rank."""
         results: list[Any] = self.each(lambda: work() if self.index == 0 else None)
         return results[0]

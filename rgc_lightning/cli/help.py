@@ -1,10 +1,9 @@
 """A `--help` that fits on a few screens."""
 
 import argparse
-from typing import Any
+from typing import Any, override
 
 from jsonargparse import DefaultHelpFormatter
-from typing_extensions import override
 
 _TRAINER_FLAGS = {
     "max_epochs": "Epochs to train. By default 10, or 0 for `solve` and for a frozen backbone with RGC.",

@@ -62,7 +62,9 @@ def build_workspace(entity: str, project: str, measure: Measure = ACCURACY, reco
         project=project,
         name="RAND against RGC" + (f", study {record.id}" if record else ""),
         sections=[spaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
-        runset_settings=spaces.RunsetSettings(filters=filters, groupby=[spaces.Config("study"), spaces.Config("arm")]),
+        runset_settings=spaces.RunsetSettings(
+            filters=spaces.And(*filters), groupby=[spaces.Config("study"), spaces.Config("arm")]
+        ),
     )
 
 

@@ -100,7 +100,7 @@ def _estimate_noise(
     if blocks > 1 and all(len(each) == blocks for each in scores):
         covariance = np.cov(np.subtract(scores[:seeds], scores[seeds:])) / blocks  # [seeds, seeds], over the images
         shared = max(0.0, covariance[~np.eye(seeds, dtype=bool)].mean())
-        unshared = covariance.diagonal().mean() - shared
+        unshared = float(covariance.diagonal().mean() - shared)
     else:  # as if the arms erred on unrelated images, which overstates the noise
         shared, unshared, blocks = (finals * (1 - finals)).mean(1).sum() / images, 0.0, images
     if measure.is_share:

@@ -1,12 +1,11 @@
 """The detector's LightningModule."""
 
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, override
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.capture.ranks import Ranks

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 from PIL import Image
-from typing_extensions import override
 
 from rgc_lightning.detection.drawing import Detection, as_detections, draw
 from rgc_lightning.detection.metrics import Result, average_precisions

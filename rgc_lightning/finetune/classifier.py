@@ -3,14 +3,13 @@
 import math
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, override
 
 import timm
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import say

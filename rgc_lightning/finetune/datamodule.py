@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, override
 
 import numpy as np
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect, expect_one_of, taken_by
 from rgc_lightning.images.columns import LabelOptions

@@ -4,13 +4,12 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, override
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
-from typing_extensions import override
 
 from rgc_lightning.finetune.confusions import Confusions, matrices
 from rgc_lightning.images.listing import Sample
@@ -45,17 +44,14 @@ class OutputsOutcome(NamedTuple):
         return predictions, targets
 
 
-_Outcome = TypeVar("_Outcome", ClassifierOutcome, OutputsOutcome)
-
-
-class ImageEvaluation(Evaluation[_Outcome]):
+class ImageEvaluation[Outcome: (ClassifierOutcome, OutputsOutcome)](Evaluation[Outcome]):
     """Reads the outputs that an `ImageClassifier`'s steps return, and shows the worst mistakes."""
 
     @abstractmethod
-    def _mistakes(self) -> list[_Outcome]:
+    def _mistakes(self) -> list[Outcome]:
         """Return the outcomes that are wrong, worst first."""
 
-    def worst_mistakes(self, most: int) -> list[tuple[_Outcome, Image.Image]]:
+    def worst_mistakes(self, most: int) -> list[tuple[Outcome, Image.Image]]:
         worst = self._mistakes()[:most]
         return list(zip(worst, read_thumbnails(self.folder, [each.path for each in worst], self.decoding), strict=True))
 

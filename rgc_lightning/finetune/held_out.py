@@ -4,12 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import compress
-from typing import ClassVar
+from typing import ClassVar, override
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.finetune.multilabel import THRESHOLD, mean_average_precision
 from rgc_lightning.finetune.regression import r2_by_target

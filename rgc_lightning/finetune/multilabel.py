@@ -1,7 +1,7 @@
 """Any number of labels for each image."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, override
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,6 @@ from torch import Tensor
 from torchmetrics.classification import MultilabelAveragePrecision, MultilabelF1Score
 from torchmetrics.functional.classification import binary_average_precision, binary_f1_score
 from torchmetrics.utilities import dim_zero_cat
-from typing_extensions import override
 
 from rgc_lightning.finetune.evaluation import OutputsOutcome
 from rgc_lightning.finetune.objective import Objective, Top, most_likely

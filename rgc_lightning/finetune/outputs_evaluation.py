@@ -3,11 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.finetune.evaluation import ImageEvaluation, OutputsOutcome
 from rgc_lightning.images.listing import Sample

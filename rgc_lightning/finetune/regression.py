@@ -3,14 +3,13 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics.functional import r2_score
 from torchmetrics.regression import MeanAbsoluteError, R2Score
-from typing_extensions import override
 
 from rgc_lightning.devices import send
 from rgc_lightning.finetune.evaluation import OutputsOutcome

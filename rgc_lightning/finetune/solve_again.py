@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
-from typing_extensions import override
 
 from rgc_lightning.callback import RGCHeadInit
 from rgc_lightning.callback.training import solve_in_trainer

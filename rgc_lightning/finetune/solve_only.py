@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
-from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.capture.state import patched_method

@@ -1,6 +1,6 @@
 """The LightningModule that trains a gated softmax on flat rows."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, override
 
 import torch
 from lightning import LightningModule
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import say

@@ -1,6 +1,7 @@
 """Small grey images as flat rows in memory: MNIST, and the .amat files of Larochelle et al. (2007)."""
 
 from pathlib import Path
+from typing import override
 
 import numpy as np
 import torch
@@ -8,7 +9,6 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
-from typing_extensions import override
 
 Rows = tuple[Tensor, Tensor]  # inputs [N, D] and labels [N]
 

@@ -1,7 +1,7 @@
 """What held-out predictions choose: the ridge, and the scale and shift that calibrate logits."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +9,13 @@ from torch import Tensor
 
 from rgc_lightning.devices import is_host
 
-T = TypeVar("T")
-
 _RIDGES = (1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 2, 4, 10, 100)
 # In units of the logits' spread. The floor keeps the ranking when the held-out rows show no signal.
 _SMALLEST_SCALE, _LARGEST_SCALE = 0.05, 1e3
 _NEWTON_STEPS = 30
 
 
-def search_ridge(
+def search_ridge[T](
     attempt: Callable[[float], tuple[Tensor, T]],
     unit: float,
     factors: Sequence[float] = _RIDGES,

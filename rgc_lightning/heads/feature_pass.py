@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from rgc_lightning.heads.job import Job
 from rgc_lightning.layers.multi_depth import MultiDepthClassifier
 from rgc_lightning.tasks.task import Reading, Task
 
-T = TypeVar("T")
 _ROUND = 16  # batches between two meetings of the ranks, on a stream of unknown length
 
 
@@ -195,7 +194,7 @@ def run_pass(job: Job) -> FeaturePass:
 def _find(job: Job, stream: Stream, norms: list[Any]) -> StepReader | DetectorReader:
     """Return the reader for the model's detector if the step calls one, or else for the heads before its loss."""
 
-    def on_first_batch(question: Callable[[Any, int], T | None]) -> T:
+    def on_first_batch[T](question: Callable[[Any, int], T | None]) -> T:
         def first_answer() -> T | None:
             try:
                 return next((each for each in itertools.starmap(question, stream.peek()) if each is not None), None)

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect, expect_one_of
 from rgc_lightning.console import progress, say
@@ -30,10 +29,9 @@ from rgc_lightning.output.spreadsheet import write_csv
 
 Choice = bool | Literal["auto"]
 _FIRST_LOOK = 64  # training images from which the decoding is chosen, before all of them confirm it
-_Set = TypeVar("_Set", bound=DecodedSet)
 
 
-class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
+class SplitDataModule[Images: DecodedSet](LightningDataModule, ABC):
     """Image files in train, val and test, decoded once. A subclass lists them and turns them into batches."""
 
     _unit: ClassVar[str]  # what carries a label
@@ -82,7 +80,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def _count_labels(self, samples: list[Sample]) -> Counter[str]:
         """Count the labels that the listing gives `samples`."""
 
-    def _count_usable(self, dataset: _Set) -> Counter[str]:
+    def _count_usable(self, dataset: Images) -> Counter[str]:
         """Count the labels that are left once the images have been read."""
         return self._count_labels(dataset.samples)
 
@@ -90,10 +88,10 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def _decoder(self, split: str, decoding: Decoding) -> Decoder: ...
 
     @abstractmethod
-    def _create_set(self, split: str, source: Source) -> _Set: ...
+    def _create_set(self, split: str, source: Source) -> Images: ...
 
     @abstractmethod
-    def _check_trainable(self, dataset: _Set) -> None: ...
+    def _check_trainable(self, dataset: Images) -> None: ...
 
     def _suited(self, decoding: Decoding, infos: np.ndarray) -> Decoding:
         """Return `decoding` as the arguments, or else the `infos` of training images, change it."""
@@ -174,7 +172,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
         described = [(*sample, digest_of_file(folder / sample.path, legacy)) for sample in progress(samples, "Hashing")]
         return hashlib.sha256(ascii(described).encode()).hexdigest()
 
-    def dataset(self, split: str) -> _Set:
+    def dataset(self, split: str) -> Images:
         """Return the readable images of "train", "val" or "test", decoding them unless they are cached."""
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         decoder, derived = self._decoder(split, self.decoding), self._partition.derived
@@ -291,7 +289,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
             )
         return self._scans[split][1]
 
-    def _new_set(self, split: str, decoder: Decoder, device: torch.device) -> _Set:
+    def _new_set(self, split: str, decoder: Decoder, device: torch.device) -> Images:
         samples, partition = self._samples_of(split), self._partition
         if unknown := in_natural_order(self._count_labels(samples).keys() - set(self.class_names)):
             raise ValueError(f"The {split} images have classes that training does not: {examples(unknown)}.")
@@ -324,7 +322,7 @@ class SplitDataModule(LightningDataModule, ABC, Generic[_Set]):
     def _evaluation_loader(self, split: str) -> DataLoader:
         return evaluation_loader(self.dataset(split), self.batch_size, self.trainer)
 
-    def _describe(self, split: str, dataset: _Set) -> Iterator[str]:
+    def _describe(self, split: str, dataset: Images) -> Iterator[str]:
         counts = self._count_usable(dataset)
         yield summary.size_of(split, dataset, counts, self._unit)
         if split == "train":

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from typing_extensions import override
 
 from rgc_lightning.devices import send
 from rgc_lightning.images import mirror
@@ -98,7 +97,8 @@ class DecodedSet(Dataset[Any], ABC):
         self.unreadable |= reasons
         is_kept = np.array([sample.path not in reasons for sample in self.samples], bool)
         self.samples, self._rows = list(compress(self.samples, is_kept)), self._rows[is_kept]
-        self.groups, self.digests = self.groups[is_kept].unique(return_inverse=True)[1], self.digests[is_kept]
+        kept = torch.from_numpy(is_kept)
+        self.groups, self.digests = self.groups[kept].unique(return_inverse=True)[1], self.digests[kept]
 
     def pixels(self, indices: list[int]) -> Tensor:
         """Return uint8 [B, 3, side, side] on the device."""

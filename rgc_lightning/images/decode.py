@@ -11,12 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, override
 
 import numpy as np
 from PIL import Image
 from timm.data import create_transform
-from typing_extensions import override
 
 from rgc_lightning.images import format_1
 from rgc_lightning.images.copies import THUMBNAIL, thumbnail

@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.images.labels import parts_of
 from rgc_lightning.images.listing import Task, examples

@@ -8,14 +8,13 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_only
-from typing_extensions import override
 
 from rgc_lightning.devices import is_host
 from rgc_lightning.finetune.classifier import ImageClassifier

@@ -1,10 +1,9 @@
 """The commands' progress bar."""
 
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from typing_extensions import override
 
 from rgc_lightning.console import progress, say
 

@@ -1,9 +1,10 @@
 """The random head that RGC is compared with."""
 
+from typing import override
+
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
-from typing_extensions import override
 
 from rgc_lightning.finetune import ImageClassifier
 from rgc_lightning.finetune.network import head_names

@@ -1,10 +1,10 @@
 """One class for each sample."""
 
 import math
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.normalized import with_equal_norms

@@ -4,10 +4,10 @@ Neighbouring positions are not independent, so a few are taken from each sample,
 """
 
 from abc import abstractmethod
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.positions import grid_of, subsample

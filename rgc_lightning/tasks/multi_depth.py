@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.ranks import Ranks

@@ -1,10 +1,10 @@
 """Any number of labels for each sample, with a sigmoid for each."""
 
 import math
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.gaussian import LinearHead, Rows
 from rgc_lightning.gaussian.least_squares import LeastSquares

@@ -1,8 +1,9 @@
 """Numbers for each sample, under squared error, L1, Huber or any other loss that is least at the target."""
 
+from typing import override
+
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.errors import HeadInitError

@@ -5,11 +5,10 @@ import platform
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from typing_extensions import override
 
 from rgc_lightning.output.atomic import replacing
 
@@ -40,7 +39,10 @@ def read_tensors(path: str | Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except (RuntimeError, OSError, EOFError, LookupError, ValueError, struct.error, pickle.UnpicklingError) as error:
-        raise ValueError(f"{path} is not a checkpoint of plain tensors, or is damaged.") from error
+        raise ValueError(
+            f"{path} is not a checkpoint of plain tensors, or is damaged. If it is in the format from before torch 1.6 "
+            "and you trust it, load it with weights_only=False and save it again."
+        ) from error
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -2,10 +2,9 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from typing_extensions import override
 
 from rgc_lightning.devices import synchronize
 

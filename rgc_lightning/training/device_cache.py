@@ -1,11 +1,10 @@
 """Keep decoded images in the accelerator's spare memory, for as long as training can spare it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, override
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from typing_extensions import override
 
 from rgc_lightning.console import say
 from rgc_lightning.devices import free_memory
@@ -14,8 +13,6 @@ from rgc_lightning.images.dataset import DecodedSet
 
 _SHARE = 0.5  # of the spare memory; the rest is for steps that are larger than the first ones
 _STEPS_TO_PEAK = 2  # the second step is the first to hold both the activations and the optimiser's state
-
-T = TypeVar("T")
 
 
 class DeviceCache(Callback):
@@ -53,7 +50,7 @@ class DeviceCache(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
 
-    def run(self, step: Callable[[], T]) -> T:
+    def run[T](self, step: Callable[[], T]) -> T:
         """Run a `step` that clears its own gradients. If it runs out of memory, free the images and run it again."""
         try:
             return step()

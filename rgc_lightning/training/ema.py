@@ -1,11 +1,12 @@
 """An exponential moving average of the weights that suits short runs."""
 
+from typing import override
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from typing_extensions import override
 
 
 class RampedAverage(WeightAveraging):

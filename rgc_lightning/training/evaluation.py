@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, override
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.capture.ranks import Ranks
 from rgc_lightning.images.dataset import DecodedSet
@@ -16,14 +15,12 @@ from rgc_lightning.images.decoding import Decoding
 from rgc_lightning.images.listing import Sample
 from rgc_lightning.training.intervals import Interval
 
-_Outcome = TypeVar("_Outcome")
 
-
-class Evaluation(Callback, ABC, Generic[_Outcome]):
+class Evaluation[Outcome](Callback, ABC):
     """Keeps the outcome for each image of the latest validation or test, from all ranks, and reports on them."""
 
     def __init__(self) -> None:
-        self.outcomes: list[_Outcome] = []
+        self.outcomes: list[Outcome] = []
         self.unreadable: dict[str, str] = {}
         self.class_names: list[str] = []
         self.folder, self.decoding = Path(), Decoding()
@@ -37,7 +34,7 @@ class Evaluation(Callback, ABC, Generic[_Outcome]):
         """Return what is needed of a step's outputs, with a row for each image."""
 
     @abstractmethod
-    def _outcome(self, sample: Sample, row: Any) -> _Outcome: ...
+    def _outcome(self, sample: Sample, row: Any) -> Outcome: ...
 
     @abstractmethod
     def write_report(self, folder: Path) -> None: ...

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from rgc_lightning.training.module import FineTuneModule
 
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _PREDICTIONS_HEADER = re.compile(r'path,(label,"?probability|"?predicted_).*,error')
-_Result = TypeVar("_Result")
 
 
 def find_images(sources: Sequence[str | Path]) -> list[Path]:
@@ -39,14 +38,14 @@ def find_images(sources: Sequence[str | Path]) -> list[Path]:
     return paths
 
 
-def infer(
+def infer[Result](
     model: FineTuneModule,
     paths: Sequence[Path],
     decoder: Decoder,
-    step: Callable[[Tensor, list[Any], int], Iterable[_Result]],
+    step: Callable[[Tensor, list[Any], int], Iterable[Result]],
     batch_size: int,
     precision: str | None,
-) -> Iterator[tuple[Path, _Result | None, str | None]]:
+) -> Iterator[tuple[Path, Result | None, str | None]]:
     """Yield each of `paths` in order with its result or its error.
 
     `step` takes uint8 [B, 3, side, side] on the model's device, their geometries and the batch's index to a result for
@@ -58,7 +57,7 @@ def infer(
     model.eval()
     dtype, decoded = _AUTOCAST[precision], zip(paths, decoder.decode_all(paths), strict=True)
     for batch_idx, batch in enumerate(iter(lambda: list(itertools.islice(decoded, batch_size)), [])):
-        results: Iterator[_Result] = iter(())
+        results: Iterator[Result] = iter(())
         if readable := [image.pixels for _, image in batch if image.pixels is not None]:
             pixels = send(torch.from_numpy(np.stack(readable)), model.device).permute(0, 3, 1, 2)
             geometries = [image.geometry for _, image in batch if image.pixels is not None]

@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, override
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
-from typing_extensions import override
 
 from rgc_lightning.images import format_1
 from rgc_lightning.images.datamodule import SplitDataModule

@@ -1,10 +1,11 @@
 """Synchronised BatchNorm for timm's networks."""
 
+from typing import override
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import nn
-from typing_extensions import override
 
 
 class TimmSyncBatchNorm(LayerSync):

@@ -60,8 +60,8 @@ def test_the_device_has_its_own_random_stream(device):
 def test_mps_refuses_float64_missing_kernels_and_non_blocking_copies(device):
     with pytest.raises(TypeError, match="float64"):
         torch.ones(3, device=device).double()
-    with pytest.raises(NotImplementedError, match="take"):
-        torch.ones(3, device=device).take(torch.tensor([0], device=device))
+    with pytest.raises(NotImplementedError, match="batch_norm_stats"):
+        torch.batch_norm_stats(torch.ones(3, 2, device=device), 1e-5)
     with pytest.raises(RuntimeError, match="non-blocking"):
         torch.ones(3).to(device, non_blocking=True)
     assert devices.float64_device(device) == torch.device("cpu")

@@ -47,7 +47,7 @@ class Server(ThreadingHTTPServer):
         match operation:
             case "Viewer" | "GetDefaultEntity":
                 return {"viewer": {"id": "user", "entity": ENTITY, "username": ENTITY, "teams": {"edges": []}}}
-            case "ServerFeaturesQuery":
+            case "ServerFeaturesQuery" | "ServerFeatures":
                 return {"serverInfo": {"features": []}}
             case "RunResumeStatus":
                 return {"model": {"id": "project", "entity": owner, "bucket": self.to_resume(variables["name"])}}

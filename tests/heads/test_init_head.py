@@ -224,9 +224,13 @@ def test_refusals_name_the_cause_and_leave_the_model_alone(model, batches, optio
     assert snapshot(model) == before
 
 
-def test_scripted_and_lazy_models_are_refused():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_is_refused():
     with pytest.raises(HeadInitError, match="TorchScript"):
         init_head(torch.jit.script(network()), loader())
+
+
+def test_a_lazy_model_is_refused():
     with pytest.raises(HeadInitError, match="lazy"):
         init_head(nn.LazyLinear(CLASSES), loader())
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from itertools import groupby
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.detection.data.annotations import Box, BoxListing
 from rgc_lightning.detection.data.geometry import Fault, is_on_stored_pixels, place_boxes

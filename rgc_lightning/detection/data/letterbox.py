@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import override
 
 from PIL import Image
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.images.decode import Decoder
 from rgc_lightning.images.decoding import Decoding

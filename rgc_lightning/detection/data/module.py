@@ -5,10 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import get_args, override
 
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from rgc_lightning.arguments import expect_one_of, taken_by
 from rgc_lightning.detection.data.annotations import BoxListing

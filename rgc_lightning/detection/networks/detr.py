@@ -5,13 +5,12 @@ import json
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import box_convert
-from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
 from rgc_lightning.detection.networks.family import Family, State, keep_float32

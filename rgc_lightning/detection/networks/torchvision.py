@@ -3,14 +3,13 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import torch
 from torch import Tensor, nn
 from torchvision.models import get_model, get_model_weights
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.ops.poolers import LevelMapper
-from typing_extensions import override
 
 from rgc_lightning.detection.data.dataset import Boxes
 from rgc_lightning.detection.networks.family import Family, State, keep_float32

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import override
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head, is_plain
 from rgc_lightning.capture.positions import subsample

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from rgc_lightning.capture.layers import Head
 from rgc_lightning.capture.positions import Grid, subsample
