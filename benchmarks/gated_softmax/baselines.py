@@ -59,7 +59,7 @@ def svm_predictions(train, inputs, C, gamma):
 
 def fit_logistic(train, C):
     """Fit multinomial logistic regression on centred inputs, on which L-BFGS converges sooner."""
-    model = make_pipeline(StandardScaler(with_std=False), LogisticRegression(C=C, max_iter=500))
+    model = make_pipeline(StandardScaler(with_std=False), LogisticRegression(alpha=1 / C, max_iter=500))
     return model.fit(train[0].numpy(), train[1].numpy())
 
 

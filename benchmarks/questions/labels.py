@@ -26,7 +26,9 @@ def cleanlab_doubts(features, labels):
     from cleanlab.rank import get_label_quality_scores
 
     folds = {"cv": StratifiedKFold(5, shuffle=True, random_state=0), "method": "predict_proba"}
-    tried = [cross_val_predict(LogisticRegression(C=10.0**power), features, labels, **folds) for power in range(-3, 2)]
+    tried = [
+        cross_val_predict(LogisticRegression(alpha=0.1**power), features, labels, **folds) for power in range(-3, 2)
+    ]
     return -get_label_quality_scores(labels, min(tried, key=partial(log_loss, labels)))
 
 

@@ -67,7 +67,7 @@ class Track:
         backbone, (features, labels) = self.bare_loop()
         unseen, truth = self.outputs(backbone, loader_of(self.cell, self.splits, "val", backbone))
         scaler = StandardScaler().fit(features)
-        fits = (LogisticRegression(C=10.0**power, max_iter=500) for power in range(-3, 3))
+        fits = (LogisticRegression(alpha=0.1**power, max_iter=500) for power in range(-3, 3))
         fits = [fit.fit(scaler.transform(features), labels) for fit in fits]
         best = max(fits, key=lambda fit: fit.score(scaler.transform(unseen), truth))
         return lambda images: torch.tensor(best.predict_proba(scaler.transform(backbone(images).float().cpu())))

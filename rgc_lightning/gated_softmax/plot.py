@@ -36,8 +36,8 @@ def plot_filters(
     grid = figure.subplots(len(rows), len(rows[0]), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for label, (row, axes) in enumerate(zip(rows, grid, strict=True)):
         for image, axis in zip(row, axes, strict=False):
-            limit = image.abs().max().item()
-            axis.imshow(image.view(height, width), cmap="gray", vmin=-limit, vmax=limit, interpolation="nearest")
+            pixels, limit = image.view(height, width).numpy(), image.abs().max().item()
+            axis.imshow(pixels, cmap="gray", vmin=-limit, vmax=limit, interpolation="nearest")
         for axis in axes[len(row) :]:
             axis.remove()
         if layer.factors is None:

@@ -87,7 +87,7 @@ def test_the_logistic_descent_reaches_scikit_learns_optimum_in_few_steps_on_stre
     variances, axes = torch.linalg.eigh(features.T.cov())
     rows, start = Rows(features @ axes, labels, torch.ones(300), labels), LinearHead(torch.zeros(4, 8), torch.zeros(4))
     head = _descend(start, rows, torch.zeros(4), 5.0, variances, 25)
-    oracle = LogisticRegression(C=1 / 5, tol=1e-9, max_iter=2000).fit(rows.features.double(), labels)
+    oracle = LogisticRegression(alpha=5, tol=1e-9, max_iter=2000).fit(rows.features.double(), labels)
     np.testing.assert_allclose(head.logits(rows.features).softmax(1), oracle.predict_proba(rows.features), atol=5e-3)
     torch.testing.assert_close(_descend(head, rows, torch.zeros(4), 5.0, variances, 1), head, rtol=0, atol=0.01)
 
