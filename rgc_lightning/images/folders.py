@@ -4,7 +4,7 @@ import posixpath
 from collections import defaultdict
 from pathlib import Path
 
-from rgc_lightning.images.listing import Listing, Sample, examples, is_image, tidy, visible_entries
+from rgc_lightning.images.listing import Listing, Sample, common_start, examples, is_image, tidy, visible_entries
 from rgc_lightning.images.masks import in_mask_folders, within_class
 from rgc_lightning.images.names import SPLIT_NAMES, is_generic, split_named_in
 from rgc_lightning.images.splits import with_splits_of_paths
@@ -51,7 +51,7 @@ def list_folders(root: Path, files: list[str], legacy: bool) -> Listing:
 def wrapper_of(images: list[_Parts]) -> _Parts:
     """Return the folders that all `images` lie in, as an unpacked archive leaves them, down to a class or a split."""
     depth = min(map(len, images), default=2) - 2
-    shared: _Parts = list(posixpath.commonprefix(images))[: max(depth, 0)]
+    shared = common_start(images)[: max(depth, 0)]
     below = {parts[len(shared)] for parts in images}
     is_doubled = len(below) > 1 or (below and split_named_in(*below))
     end = next((index for index, name in enumerate(shared) if split_named_in(name)), len(shared))
@@ -64,7 +64,7 @@ def _looked_through(parents: dict[str | None, _Parts], images: list[_Parts]) -> 
     found = {}
     for split, parent in parents.items():
         depth = len(parent)
-        shared = posixpath.commonprefix([parts[depth:-2] for parts in images if parts[:depth] == parent])
+        shared = common_start([parts[depth:-2] for parts in images if parts[:depth] == parent])
         found[split] = [*parent, *shared]
         # A small split may have a single class, with folders of its own.
         if split != "train" and len({parts[len(found[split])] for parts in images if parts[:depth] == parent}) < 2:

@@ -42,6 +42,12 @@ class Listing:
     task: Task = "multiclass"
 
 
+def common_start(paths: list[list[str]]) -> list[str]:
+    """Return the parts that all `paths` start with."""
+    first, last = min(paths, default=[]), max(paths, default=[])  # the others sort between them
+    return first[: next((index for index, part in enumerate(first) if part != last[index]), None)]
+
+
 def tidy(name: str) -> str:
     """Return one spelling for names that only differ in padding or in how accents are encoded, as on macOS."""
     return unicodedata.normalize("NFC", name).strip()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from rgc_lightning.images.listing import examples, is_image, tidy
+from rgc_lightning.images.listing import common_start, examples, is_image, tidy
 from rgc_lightning.images.names import split_of_folder
 
 _Fit = tuple[int, ...]
@@ -80,7 +80,7 @@ def _candidates(
                 for path in paths:
                     around, split = path.split("/")[:-1], split_of_folder(path)
                     agreement = 0 if None in (split, reference.split) else 1 if split == reference.split else -1
-                    shared = (len(posixpath.commonprefix([folders[::step], around[::step]])) for step in (1, -1))
+                    shared = (len(common_start([folders[::step], around[::step]])) for step in (1, -1))
                     yield path, (-rank, length, agreement, *shared)
                 return
 
