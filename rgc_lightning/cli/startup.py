@@ -1,5 +1,6 @@
 """Import the slow libraries."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -32,6 +33,8 @@ def import_libraries(announce: bool = True) -> None:
         importlib.import_module("timm")
         gc.freeze()
         gc.enable()
+        if "triton" in sys.modules:  # at exit, its bindings would report their frozen objects as leaks
+            atexit.register(gc.unfreeze)
     importlib.import_module("lightning.pytorch.cli")  # it teaches jsonargparse about torch's classes
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -115,3 +115,9 @@ def test_a_preset_applies_where_it_stands_among_configs_and_flags(name, capsys):
     save_file(timm.create_model("test_resnet").state_dict(), "weights.safetensors")
     fit(photos("data"), "--config", CONFIGS / f"{name}.yaml", "--model.weights", "weights.safetensors")
     assert ("ridge 0.1," if name == "paper" else "(head x10)") in capsys.readouterr().out
+
+
+def test_a_command_that_fails_ends_on_its_own_message():
+    command = [sys.executable, "-m", "rgc_lightning", "predict", "--ckpt_path", "absent.ckpt", "--data.root", "x"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stderr.splitlines()[-1].startswith("rgc-lightning: error: ")
