@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
+os.environ["HF_HUB_OFFLINE"] = "1"  # a test that downloads would depend on the network
 torch.set_num_threads(1)  # the tests run in parallel processes
 with suppress(ModuleNotFoundError):  # `make gpu-check` runs without it
     from hypothesis import settings

@@ -2,7 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+import timm
 import torch
+from safetensors.torch import save_file
 
 from rgc_lightning import MultiDepthClassifier
 from rgc_lightning.cli import main
@@ -127,7 +129,8 @@ def test_an_interrupted_study_goes_on_with_the_arms_that_it_began_with(trained, 
     [("--model.multi_depth true", ""), ("--rgc.calibration pretrained", "leaves out the multi-depth arm")],
 )
 def test_there_is_no_multi_depth_arm_if_the_settings_rule_it_out(flags, says, capsys):
-    compare(photos("data", each=5), "--seeds", "0", "--lrs", "0.01", *flags.split())
+    save_file(timm.create_model("test_resnet").state_dict(), weights := "weights.safetensors")  # for the reference head
+    compare(photos("data", each=5), "--seeds", "0", "--lrs", "0.01", "--model.weights", weights, *flags.split())
     assert arms() == ["rand", "rgc"]
     assert says in capsys.readouterr().out
 
