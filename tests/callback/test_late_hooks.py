@@ -3,7 +3,6 @@
 import pickle
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from tests.toys import EXACT, Stepping, Toy, accuracy, assert_exact_head, blobs,
 
 X, Y = blobs(400)
 HOOKS = ["on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start"]
+OWN_GENERATOR = torch.Generator().manual_seed(0)
 
 
 def with_hook(hook, action, step, outputs=4):
@@ -102,7 +102,7 @@ def test_a_harmless_hook_costs_no_second_pass_and_no_random_number_under_dropout
         lambda m, x, y: (m.mean == 0) * centred(m, x + m.mean, y),
         lambda m, x, y: x.square().mean() if m.mean else centred(m, x, y),
         lambda m, x, y: centred(m, x + m.mean, y) + (0.01 * m.fc(-x).square().mean() if m.mean else 0),
-        lambda m, x, y: centred(m, x + m.mean + np.random.default_rng().normal(0, 0.1), y),
+        lambda m, x, y: centred(m, x + m.mean + 0.3 * torch.randn(x.shape, generator=OWN_GENERATOR), y),
     ],
     ids=["a weight of zero", "a warm-up without the head", "a second forward pass", "a generator of its own"],
 )
