@@ -145,6 +145,12 @@ def test_a_file_of_no_tensors_is_named_as_such(content):
         read_tensors("file.pth")
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this torch refuses that format")
+def test_weights_in_torchs_old_format_are_read():
+    torch.save({"weight": torch.ones(2)}, "old.pth", _use_new_zipfile_serialization=False)
+    assert read_tensors("old.pth")["weight"].tolist() == [1, 1]
+
+
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="earlier releases read that format safely")
 def test_weights_in_torchs_old_format_are_refused_with_the_remedy():
     torch.save({"weight": torch.ones(2)}, "old.pth", _use_new_zipfile_serialization=False)
